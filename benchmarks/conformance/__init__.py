@@ -1,0 +1,1 @@
+"""A conformance sweep over calls drawn from PyTorch's OpInfo database."""

@@ -1,0 +1,139 @@
+"""python -m benchmarks.conformance --seed 1 --calls 1000, or --seed 1 --replay 17."""
+
+import argparse
+import collections
+import functools
+import json
+import logging
+import multiprocessing
+import sys
+import warnings
+from multiprocessing.connection import wait
+
+import onnxruntime
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from .calls import draw
+from .judge import PATHS, SILENTLY_WRONG, evaluate, judge
+
+STAGES = ["pass", "refused", "export", "invalid", "load", "crash", *SILENTLY_WRONG]
+
+
+def _prepare():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    onnxruntime.set_default_logger_severity(4)
+    torch.set_num_threads(1)
+    # Stock rebuilds the same registry for each export, which would be most of the sweep's time.
+    build = functools.cache(ONNXRegistry.from_torchlib)
+    ONNXRegistry.from_torchlib = classmethod(lambda _, opset_version=18: build(opset_version))
+
+
+def _work(connection, seed, paths):
+    _prepare()
+    while True:
+        index, isolated = connection.recv()
+        call = draw(seed, index)
+        connection.send(str(call))
+        connection.send({isolated: judge(call, isolated)} if isolated else evaluate(call, paths))
+
+
+class Worker:
+    """A process that judges calls. If the runtime crashes it, the sweep goes on with a new one."""
+
+    def __init__(self, seed, paths):
+        self.seed, self.paths = seed, paths
+        self._start()
+
+    def _start(self):
+        self.connection, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.Process(target=_work, args=(theirs, self.seed, self.paths), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def submit(self, index, isolated=None):
+        self.index = index
+        self.connection.send((index, isolated))
+        self.description = self.connection.recv()
+
+    def result(self, isolated=None):
+        try:
+            return self.connection.recv()
+        except EOFError:
+            self._start()
+        if isolated:
+            return {isolated: ("crash", "the process died")}
+        verdicts = {}
+        for path in self.paths:  # Once more, a path at a time, to find the one that crashes.
+            self.submit(self.index, path)
+            verdicts |= self.result(path)
+        return verdicts
+
+
+def sweep(seed, calls, paths, jobs):
+    """Yields a record for each call drawn, until ``calls`` of them were not set aside."""
+    workers = {Worker(seed, paths) for _ in range(jobs)}
+    drawn, judged, busy = 0, 0, set()
+    while judged < calls:
+        for worker in list(workers - busy)[: calls - judged - len(busy)]:
+            worker.submit(drawn)
+            busy.add(worker)
+            drawn += 1
+        ready = wait([worker.connection for worker in busy])
+        for worker in [worker for worker in busy if worker.connection in ready]:
+            busy.remove(worker)
+            verdicts = worker.result()
+            judged += verdicts is not None
+            yield {"index": worker.index, "call": worker.description, "verdicts": verdicts}
+
+
+def summarize(records, paths, console):
+    judged = [record for record in records if record["verdicts"]]
+    table = Table("path", *STAGES, title=f"{len(judged)} calls, {len(records) - len(judged)} set aside")
+    for path in paths:
+        counts = collections.Counter(record["verdicts"][path][0] for record in judged)
+        table.add_row(path, *(str(counts[stage]) for stage in STAGES))
+    for record in judged:
+        for path in paths[1:]:
+            stage, detail = record["verdicts"][path]
+            if stage != "pass":
+                note = " (stock passes)" * (record["verdicts"]["stock"][0] == "pass")
+                print(f"#{record['index']} {path} {stage}{note}: {record['call']}: {detail}")
+    console.print(table)
+    return any(record["verdicts"]["export"][0] not in ("pass", "refused") for record in judged)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--no-drop-in", action="store_true")
+    parser.add_argument("--replay", type=int, nargs="+", metavar="INDEX", help="judge these, in this process")
+    parser.add_argument("--log", type=argparse.FileType("w"), help="write each record as a line of JSON")
+    options = parser.parse_args()
+    paths = [path for path in PATHS if not (options.no_drop_in and path == "drop-in")]
+
+    if options.replay:
+        _prepare()
+        for index in options.replay:
+            call = draw(options.seed, index)
+            print(f"#{index} {call}", *(f"  {path}: {judge(call, path)}" for path in paths), sep="\n")
+        return 0
+    records = []
+    with Progress(console=Console(stderr=True)) as progress:
+        task = progress.add_task(f"seed {options.seed}", total=options.calls)
+        for record in sweep(options.seed, options.calls, paths, options.jobs):
+            records.append(record)
+            progress.advance(task, record["verdicts"] is not None)
+            if options.log:
+                print(json.dumps(record), file=options.log, flush=True)
+    return int(summarize(records, paths, Console(width=110)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

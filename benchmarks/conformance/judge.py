@@ -1,0 +1,136 @@
+"""Takes one call through export, the full checker, loading and running, and compares with eager."""
+
+import onnx
+import torch
+from torch.utils import _pytree as pytree
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes.onnx.runner import StrictRunner
+
+from .calls import HALVES
+
+TARGET = "onnxruntime-cpu"
+SILENTLY_WRONG = ("dtype", "value")
+# A value may be off by this share of itself, plus this share of its output's typical size.
+TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3.2e-2, torch.float32: 1e-5, torch.float64: 1e-11}
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, *tensors):
+        return tuple(pytree.tree_leaves(self.call(*tensors)))
+
+
+def stock(module, tensors):
+    return torch.onnx.export(module, tensors, verbose=False)
+
+
+def ours(module, tensors):
+    return tdp.export(module, tensors, target=TARGET)
+
+
+def drop_in(module, tensors):
+    promoted = tdp.promote_types(torch.export.export(module, tensors))
+    return tdp.legalize(torch.onnx.export(promoted, verbose=False), TARGET)
+
+
+PATHS = {"stock": stock, "export": ours, "drop-in": drop_in}
+
+
+def _fresh(call):
+    return tuple(tensor.clone() for tensor in call.tensors)
+
+
+def _run_eager(call):
+    results = Wrapper(call)(*_fresh(call))
+    return [torch.view_as_real(r.resolve_conj()) if r.is_complex() else r for r in results]
+
+
+def _precise(call, eager):
+    """The same call in float64, which shows how far eager's own rounding goes."""
+    try:
+        wide = _run_eager(call.converted(lambda d: torch.float64 if d.is_floating_point else d))
+    except Exception:
+        return eager
+    return [w if w.shape == e.shape else e for w, e in zip(wide, eager, strict=True)]
+
+
+def mismatch(got, want, precise):
+    """A description of how ``got`` is wrong, or None."""
+    if got.shape != want.shape:
+        return f"shape {list(got.shape)}, eager {list(want.shape)}"
+    if want.is_floating_point():
+        tolerance = TOLERANCES[want.dtype]
+        got, want, precise = got.double(), want.double(), precise.double()
+        finite = want[want.isfinite()].abs()
+        typical = finite.median().item() if finite.numel() else 0.0
+        own = (want - precise).abs().nan_to_num(0, 0, 0)
+        is_half = tolerance > 1e-3
+        slack = tolerance * (want.abs() + typical) + (2 * own + 1.2e-7 if is_half else 0)
+        right = (got == want) | (got.isnan() & want.isnan()) | (want.isfinite() & ((got - want).abs() <= slack))
+        if is_half:  # Being nearer to the truth than eager is, where eager overflows, is no fault.
+            right |= ~want.isfinite() & precise.isfinite() & ((got - precise).abs() <= tolerance * precise.abs())
+    else:
+        right = got == want
+    if right.all():
+        return None
+    wrong = ~right
+    return f"{int(wrong.sum())}/{wrong.numel()} differ: got {got[wrong][:3].tolist()}, eager {want[wrong][:3].tolist()}"
+
+
+def judge(call, path):
+    """The stage at which the call fails, or "pass", and a detail."""
+    stage = "export"
+    try:
+        program = PATHS[path](Wrapper(call).eval(), _fresh(call))
+        stage = "invalid"
+        onnx.checker.check_model(program.model_proto, full_check=True)
+        stage = "load"
+        runs = [program(*_fresh(call))]
+        eager = _run_eager(call)
+        if any(tensor.dtype in HALVES for tensor in (*call.tensors, *eager)):
+            runs.append(StrictRunner(program.model)(*_fresh(call)))
+    except tdp.DtypeError as error:
+        return "refused", str(error)
+    except Exception as error:
+        while error.__cause__ is not None:
+            error = error.__cause__
+        return stage, f"{type(error).__name__}: {error}"[:400]
+
+    precise = _precise(call, eager)
+    for outputs in runs:
+        got, want = [o.dtype for o in outputs], [e.dtype for e in eager]
+        if got != want:
+            return "dtype", f"got {got}, eager {want}"
+        for triple in zip(outputs, eager, precise, strict=True):
+            if detail := mismatch(*triple):
+                return "value", detail
+    return "pass", ""
+
+
+def exports_in_float32(call):
+    """Whether stock gets the call's float32 form right. If not, the fault is not about dtypes."""
+    for convert in (
+        lambda d: torch.float32,
+        lambda d: torch.float32 if d != torch.bool else d,  # Masks stay.
+        lambda d: torch.float32 if d.is_floating_point else d,  # Indices stay.
+        lambda d: torch.int32,  # Bitwise ops have no float form.
+    ):
+        form = call.converted(convert)
+        try:
+            _run_eager(form)
+        except Exception:
+            continue
+        return judge(form, "stock")[0] == "pass"
+    return True
+
+
+def evaluate(call, paths=tuple(PATHS)):
+    """Each path's verdict, or None if the call is set aside."""
+    verdicts = {"stock": judge(call, "stock")}
+    if verdicts["stock"][0] != "pass" and not exports_in_float32(call):
+        return None
+    return verdicts | {path: judge(call, path) for path in paths if path != "stock"}

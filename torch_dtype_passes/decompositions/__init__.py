@@ -1,0 +1,32 @@
+"""Dtype-faithful decompositions: one small function per aten op, one file per family.
+
+A function gets the op's arguments in schema order, defaults filled in, with its operands already in
+the dtype to compute in. It must not upcast (widening is the rule's business), and it may call only
+ops that have an ONNX lowering or a decomposition here.
+"""
+
+from . import (
+    activations,
+    arithmetic,
+    attention,
+    division,
+    factories,
+    integers,
+    losses,
+    reductions,
+    searching,
+    transcendental,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "attention",
+    "division",
+    "factories",
+    "integers",
+    "losses",
+    "reductions",
+    "searching",
+    "transcendental",
+]

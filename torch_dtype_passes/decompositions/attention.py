@@ -1,0 +1,68 @@
+"""Attention that stays in its dtype, for opsets without the Attention op."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..lattice import FLOATS
+from ..ops import aten
+from .registry import as_tensor, decomposes
+
+
+def narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask whose finite values stay finite in ``dtype``, even with a score added."""
+    floor = 0.75 * torch.finfo(dtype).min
+    return torch.where(mask == -math.inf, mask, mask.clamp(min=floor))
+
+
+@decomposes(aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
+    scores = _scaled(query, scale) @ key.transpose(-2, -1)
+    if is_causal:
+        rows, columns = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
+        scores = scores + _additive(rows.unsqueeze(-1) >= columns, query)
+
+    is_empty = None
+    if mask is not None:
+        bias = _additive(mask, query) if mask.dtype == torch.bool else mask
+        # Eager gives zeros for a row with nothing to attend to. Finding those rows in the mask,
+        # and not by the NaNs they would make, leaves a real overflow visible.
+        is_empty = bias.amax(-1, keepdim=True) == -math.inf
+        scores = scores + torch.where(is_empty, 0, bias)
+
+    weights = scores.softmax(-1)
+    output = (torch.dropout(weights, dropout, True) if dropout else weights) @ value
+    return output if is_empty is None else torch.where(is_empty, 0, output)
+
+
+def _scaled(query: Tensor, scale: float | None) -> Tensor:
+    """Scaling before the product keeps the scores as small as they can be."""
+    depth = query.shape[-1]
+    if scale is None and isinstance(depth, int):
+        scale = 1 / math.sqrt(depth)
+    if scale is None:
+        return query * as_tensor(depth, query).rsqrt()
+    return query * (scale if isinstance(scale, int | float) else as_tensor(scale, query))
+
+
+def _additive(keep: Tensor, like: Tensor) -> Tensor:
+    return torch.where(keep, as_tensor(0, like), -math.inf)
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    *batch, groups, length, depth = tensor.shape
+    repeated = tensor.unsqueeze(-3).expand(*batch, groups, heads // groups, length, depth)
+    return repeated.reshape(*batch, heads, length, depth)

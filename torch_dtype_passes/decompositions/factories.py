@@ -1,0 +1,55 @@
+"""Fills, copies and ranges, whose numbers the stock lowerings round to float32 or to half."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..lattice import HALVES
+from ..ops import aten
+from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, decomposes
+
+
+@decomposes(aten.full.default, dtypes=DOUBLE)
+def full(size: Sequence[int], value: Operand, *, device: Any, **_: Any) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device=device).expand(size).clone()
+
+
+@decomposes(aten.full_like, aten.fill.Scalar, dtypes=DOUBLE)
+def full_like(x: Tensor, value: Operand, *, device: Any = None, **_: Any) -> Tensor:
+    return full(x.shape, value, device=device or x.device)
+
+
+@decomposes(aten.new_full, dtypes=DOUBLE)
+def new_full(x: Tensor, size: Sequence[int], value: Operand, *, device: Any, **_: Any) -> Tensor:
+    return full(size, value, device=device or x.device)
+
+
+def _broadcasts(arguments: Any) -> bool:
+    return str(getattr(arguments["src"], "shape", ())) != str(arguments["self"].shape)
+
+
+@decomposes(aten.copy.default, when=_broadcasts)
+def copy(x: Tensor, source: Operand, _: bool) -> Tensor:
+    return as_tensor(source, x).expand(x.shape).clone()
+
+
+def _ramp(start: Operand, step: Operand, count: int, dtype: torch.dtype, device: Any) -> Tensor:
+    # Half cannot count past 2,048, and eager does not try to.
+    wide = torch.float32 if dtype in HALVES else dtype
+    return (torch.arange(count, device=device).to(wide) * step + start).to(dtype)
+
+
+@decomposes(aten.arange, dtypes=NOT_FLOAT32)
+def arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+    if all(isinstance(limit, int | torch.SymInt) for limit in limits):
+        return torch.arange(*limits, device=device).to(dtype)
+    start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    return _ramp(start, step, math.ceil((end - start) / step), dtype, device)
+
+
+@decomposes(aten.linspace.default, dtypes=NOT_FLOAT32)
+def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+    return _ramp(start, (end - start) / torch.sym_max(steps - 1, 1), steps, dtype, device)

@@ -1,0 +1,61 @@
+"""Losses, in the dtype of their operands."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ..lattice import FLOATS
+from ..ops import aten
+from .registry import decomposes
+
+_NONE, _MEAN, _SUM = range(3)  # at::Reduction
+
+
+def _reduce(loss: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
+    loss = loss if weight is None else loss * weight
+    return loss.mean() if reduction == _MEAN else loss.sum() if reduction == _SUM else loss
+
+
+@decomposes(aten.mse_loss, dtypes=FLOATS)
+def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    error = x - target
+    return _reduce(error * error, reduction)
+
+
+@decomposes(aten.l1_loss, dtypes=FLOATS)
+def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce((x - target).abs(), reduction)
+
+
+@decomposes(aten.smooth_l1_loss, dtypes=FLOATS)
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    error = (x - target).abs()
+    if beta == 0:
+        return _reduce(error, reduction)
+    near = error.clamp(max=beta)
+    return _reduce(near / beta * (error - near * 0.5), reduction)
+
+
+@decomposes(aten.huber_loss, dtypes=FLOATS)
+def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    error = (x - target).abs()
+    near = error.clamp(max=delta)
+    return _reduce(near * (error - near * 0.5), reduction)
+
+
+@decomposes(aten.soft_margin_loss, dtypes=FLOATS)
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce(-logsigmoid(x * target), reduction)
+
+
+@decomposes(aten.binary_cross_entropy, dtypes=FLOATS)
+def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    log_p, log_q = p.log().clamp(min=-100), (-p).log1p().clamp(min=-100)
+    return _reduce((target - 1) * log_q - target * log_p, reduction, weight)
+
+
+@decomposes(aten.binary_cross_entropy_with_logits, dtypes=FLOATS)
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: int
+) -> Tensor:
+    positive = target if pos_weight is None else target * pos_weight
+    return _reduce((target - 1) * logsigmoid(-x) - positive * logsigmoid(x), reduction, weight)

@@ -1,0 +1,96 @@
+"""The decorator that registers a decomposition, and finding the one for a call."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..lattice import FLOATS, INTEGRAL
+from ..ops import overloads, parameters, with_defaults, written_arguments
+from ..torch_internals import OpOverload, OpOverloadPacket
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Operand = Any  # A tensor, or a Python or symbolic number.
+
+REAL = INTEGRAL | FLOATS
+DOUBLE = frozenset({torch.float64})
+# The stock lowerings are written for float32, constants included.
+NOT_FLOAT32 = FLOATS - {torch.float32}
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    function: Callable[..., Any]
+    dtypes: Collection[torch.dtype] | None = None
+    when: Callable[[Mapping[str, Any]], bool] | None = None
+    # The opset that has the op itself. Only `export` knows the opset, so only it decomposes these.
+    whole_from: int | None = None
+
+    @property
+    def covers_floats(self) -> bool:
+        """Whether it takes every call in a real float dtype, so the stock one is never needed."""
+        return self.when is None and self.dtypes is not None and FLOATS.issubset(self.dtypes)
+
+    def applies(self, dtype: torch.dtype | None, arguments: Mapping[str, Any]) -> bool:
+        if self.dtypes is not None and dtype not in self.dtypes:
+            return False
+        return self.when is None or self.when(arguments)
+
+    def __call__(self, op: OpOverload, arguments: Mapping[str, Any]) -> Any:
+        complete = with_defaults(op, arguments)
+        keywords = {p.name: complete.pop(p.name) for p in parameters(op).values() if p.keyword_only}
+        return self.function(*complete.values(), **keywords)
+
+
+Decompositions = Mapping[OpOverload, tuple[Decomposition, ...]]
+_BUILT_IN: dict[OpOverload, tuple[Decomposition, ...]] = {}
+
+
+def decomposes(
+    *ops: OpOverload | OpOverloadPacket,
+    dtypes: Collection[torch.dtype] = REAL,
+    when: Callable[[Mapping[str, Any]], bool] | None = None,
+    whole_from: int | None = None,
+) -> Callable[[Function], Function]:
+    """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``."""
+
+    def register(function: Function) -> Function:
+        entry = Decomposition(function, dtypes, when, whole_from)
+        for op in (overload for given in ops for overload in overloads(given)):
+            if not written_arguments(op):
+                _BUILT_IN[op] = (*_BUILT_IN.get(op, ()), entry)
+        return function
+
+    return register
+
+
+def decompositions_with(
+    custom: Mapping[OpOverload, Callable[..., Any]] | None = None, opset: int | None = None
+) -> Decompositions:
+    """The built-in decompositions that ``opset`` needs, with a user's on top."""
+    table = {
+        op: entries
+        for op, entries in _BUILT_IN.items()
+        if all(e.whole_from is None or (opset and opset < e.whole_from) for e in entries)
+    }
+    for key, function in (custom or {}).items():
+        if not isinstance(key, OpOverload | OpOverloadPacket) or not callable(function):
+            raise TypeError(
+                "decompositions= maps ops such as torch.ops.mylib.op.default to functions; "
+                f"got {key!r}: {function!r}."
+            )
+        table.update(dict.fromkeys(overloads(key), (Decomposition(function),)))
+    return table
+
+
+def as_tensor(value: Operand, like: torch.Tensor) -> torch.Tensor:
+    """A number as a 0-dim tensor of ``like``'s dtype."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=like.dtype, device=like.device)
+
+
+def as_tensors(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+    like = a if isinstance(a, torch.Tensor) else b
+    return as_tensor(a, like), as_tensor(b, like)

@@ -1,0 +1,70 @@
+"""Logarithms and exponentials whose stock lowering overflows, cancels, or has float32 constants."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..lattice import FLOATS
+from ..ops import aten
+from .registry import DOUBLE, as_tensor, decomposes
+
+
+@decomposes(aten.log1p, aten.special_log1p, dtypes=FLOATS)
+def log1p(x: Tensor) -> Tensor:
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded  # What rounding `x + 1` took off the logarithm.
+    return rounded.log() + torch.where(lost.isnan(), 0, lost)
+
+
+@decomposes(aten.expm1, aten.special_expm1, dtypes=FLOATS)
+def expm1(x: Tensor) -> Tensor:
+    exp = x.exp()
+    return torch.where(x.abs() < 1, (x * 0.5).tanh() * (exp + 1), exp - 1)
+
+
+def _log_add(a: Tensor, b: Tensor, correction: Callable[[Tensor], Tensor]) -> Tensor:
+    gap = torch.where(a == b, 0, (a - b).abs())  # Equal infinities have no difference.
+    return torch.maximum(a, b) + correction(-gap)
+
+
+@decomposes(aten.logaddexp, dtypes=FLOATS)
+def logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    return _log_add(a, b, lambda gap: gap.exp().log1p())
+
+
+@decomposes(aten.logaddexp2, dtypes=FLOATS)
+def logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    return _log_add(a, b, lambda gap: gap.exp2().log1p() / math.log(2))
+
+
+@decomposes(aten.log2, dtypes=DOUBLE)
+def log2(x: Tensor) -> Tensor:
+    return x.log() / math.log(2)
+
+
+@decomposes(aten.log10, dtypes=DOUBLE)
+def log10(x: Tensor) -> Tensor:
+    return x.log() / math.log(10)
+
+
+@decomposes(aten.exp2, aten.special_exp2, dtypes=DOUBLE)
+def exp2(x: Tensor) -> Tensor:
+    return torch.pow(as_tensor(2.0, x), x)
+
+
+@decomposes(aten.deg2rad, dtypes=DOUBLE)
+def deg2rad(x: Tensor) -> Tensor:
+    return x * (math.pi / 180)
+
+
+@decomposes(aten.rad2deg, dtypes=DOUBLE)
+def rad2deg(x: Tensor) -> Tensor:
+    return x * (180 / math.pi)
+
+
+@decomposes(aten.sinc, aten.special_sinc, dtypes=DOUBLE)
+def sinc(x: Tensor) -> Tensor:
+    angle = x * math.pi
+    return torch.where(x == 0, 1, angle.sin() / angle)

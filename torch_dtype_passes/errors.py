@@ -1,0 +1,11 @@
+"""The library's exception."""
+
+from .origin import Origin
+
+
+class DtypeError(RuntimeError):
+    """The library cannot give eager's answer. The message names the cause and a remedy."""
+
+    @classmethod
+    def at(cls, origin: Origin, problem: str, remedy: str) -> "DtypeError":
+        return cls(f"{origin}: {problem}. {remedy}.")

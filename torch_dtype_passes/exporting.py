@@ -1,0 +1,186 @@
+"""`export` and `legalize`: the stock exporter's steps, with our passes between them."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
+
+from . import torch_internals
+from .atomic import require_writable
+from .decompositions.registry import decompositions_with
+from .diagnostics import Diagnostics
+from .onnx import files
+from .onnx.graphs import make_names_unique
+from .onnx.pipeline import finish_translation, legalized_copy
+from .onnx.targets import Target, as_target
+from .onnx.translations import TRANSLATIONS
+from .passes.promotion import Policy
+from .promoting import promoted_draft
+from .rules.opmath import Opmath, Selection
+from .rules.rule import Rule
+from .rules.table import rules_with
+from .torch_internals import OpOverload
+
+# torch.onnx.export accepts these too, and ignores them when dynamo=True.
+_LEGACY_OPTIONS = frozenset(
+    """training operator_export_type do_constant_folding custom_opsets export_modules_as_functions
+    autograd_inlining""".split()
+)
+
+
+def export(
+    model: torch.nn.Module | ExportedProgram,
+    args: Any = (),
+    f: str | os.PathLike[str] | None = None,
+    *,
+    opmath: bool | Opmath = False,
+    target: str | Target = "onnx",
+    rules: Mapping[OpOverload, Rule] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    verbose: bool | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamo: bool = True,
+    external_data: bool = True,
+    dynamic_shapes: Any = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    report: bool = False,
+    optimize: bool = True,
+    verify: bool = False,
+    profile: bool = False,
+    dump_exported_program: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    **legacy_options: Any,
+) -> ONNXProgram:
+    """``torch.onnx.export`` with eager's dtypes, and a reason on every cast.
+
+    Args:
+        opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
+        target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
+            ``"onnxruntime-cuda"`` or a `Target`.
+        rules: A `Rule` for each custom op that promotes.
+        decompositions: A function for each custom op that should be replaced by other ops.
+
+    The other arguments are those of ``torch.onnx.export``. Progress is printed only if ``verbose``.
+
+    Raises:
+        DtypeError: If the graph cannot give eager's answer on the target.
+    """
+    _check_arguments(model, dynamo, legacy_options)
+    target = as_target(target)
+    opset = opset_version or torch_internals.default_opset()
+    translations = dict(custom_translation_table or {})
+    selection = Selection(opmath)
+    policy = Policy(selection, rules_with(rules), decompositions_with(decompositions, opset), translations)
+    if isinstance(f, str | os.PathLike):
+        require_writable(f)
+
+    call = _Call(args, kwargs, dynamic_shapes, input_names, output_names)
+    with (
+        torch_internals.TRACING_LOCK,
+        Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
+    ):
+        if not isinstance(model, ExportedProgram):
+            call = call.completed(model, dynamic_axes)
+            model = torch_internals.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
+        diagnostics.captured(model, dump_exported_program)
+        with torch_internals.autocast_disabled():  # Its casts are in the graph from here on.
+            program = _translate(model, policy, opset, translations)
+        diagnostics.say("Optimize and legalize the ONNX graph...")
+        finish_translation(program.model, opset, optimize, target)
+        torch_internals.rename_onnx_interface(program, call.input_names, call.output_names, call.shapes)
+        make_names_unique(program.model)
+        diagnostics.finished(program, verify)
+    selection.warn_about_unmatched()
+
+    if f is not None:
+        files.save(
+            program,
+            f,
+            include_initializers=export_params,
+            keep_initializers_as_inputs=keep_initializers_as_inputs,
+            external_data=external_data,
+        )
+    return program
+
+
+def legalize(onnx_program: ONNXProgram, target: str | Target = "onnx") -> ONNXProgram:
+    """A new ONNXProgram that ``target`` can run, with a reason on every cast.
+
+    It takes the result of plain ``torch.onnx.export`` too, and shares its weights.
+
+    Raises:
+        DtypeError: If the target has no exact way to run an op.
+    """
+    if not isinstance(onnx_program, ONNXProgram):
+        raise TypeError(
+            f"legalize takes the ONNXProgram that torch.onnx.export returns, not {type(onnx_program).__name__}."
+        )
+    exported = onnx_program.exported_program
+    return ONNXProgram(legalized_copy(onnx_program.model, exported, as_target(target)), exported)
+
+
+def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - _LEGACY_OPTIONS):
+        raise TypeError(f"export() got unexpected keyword arguments {unknown}.")
+    if not dynamo:
+        raise ValueError("export works on torch.export's graphs only. Leave out dynamo=False.")
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise TypeError(f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+    if isinstance(model, torch.nn.Module) and model.training:
+        warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The example call, and the names for the ONNX graph's interface."""
+
+    args: Any
+    kwargs: dict[str, Any] | None
+    shapes: Any
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+
+    def completed(self, model: Any, dynamic_axes: Mapping[str, Any] | None) -> "_Call":
+        """With the shorthands of ``torch.onnx.export`` written out."""
+        args, kwargs, shapes = self.args, self.kwargs, self.shapes
+        inputs, outputs = self.input_names, self.output_names
+        args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        if torch_internals.has_own_examples(model) and not args and not kwargs:
+            args, kwargs = model.example_arguments()
+            inputs, outputs = inputs or model.input_names(), outputs or model.output_names()
+            shapes = shapes or model.dynamic_shapes()
+        if not kwargs and args and isinstance(args[-1], dict):
+            args, kwargs = args[:-1], args[-1]
+        if shapes is None and dynamic_axes is not None:
+            shapes, args, kwargs = torch_internals.dynamic_axes_to_shapes(
+                model, args, kwargs, dynamic_axes=dynamic_axes, input_names=inputs, output_names=set(outputs or ())
+            )
+        return _Call(args, kwargs, shapes, inputs, outputs)
+
+
+def _translate(
+    exported: ExportedProgram, policy: Policy, opset: int, translations: Mapping[Any, Any]
+) -> ONNXProgram:
+    """Promotes on both sides of the one retrace.
+
+    The first run sees ops as the user wrote them. The second sees what the exporter's
+    decompositions made of the rest, and applies ours that would only have slowed the retrace down.
+    """
+    registry = torch_internals.onnx_registry(opset, TRANSLATIONS | dict(translations))
+    late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
+    early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
+    promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
+    ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
+    decomposed = torch_internals.decompose_for_onnx(promoted, registry, keep=ours)
+    return torch_internals.translate_to_onnx(promoted_draft(decomposed, policy).finish(), registry)

@@ -1,0 +1,131 @@
+"""Reading FX nodes: values, dtypes, origins and cast labels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from .errors import DtypeError
+from .ops import CASTS, bind, written_arguments
+from .origin import Origin, source_line
+from .reasons import REASON_KEY, Reason
+from .torch_internals import OpOverload
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def require_program(exported: object, function: str) -> None:
+    if not isinstance(exported, ExportedProgram):
+        raise TypeError(
+            f"{function} takes a torch.export.ExportedProgram, not {type(exported).__name__}. "
+            "Call torch.export.export(model, args) first."
+        )
+
+
+def op_of(node: fx.Node) -> OpOverload | None:
+    return node.target if isinstance(node.target, OpOverload) else None
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """The arguments of an operator's node, by name."""
+    assert isinstance(node.target, OpOverload)
+    return bind(node.target, node.args, node.kwargs)
+
+
+def value_of(argument: Any) -> Any:
+    """An argument with each node replaced by the value that export recorded for it."""
+    if isinstance(argument, list | tuple):
+        return [value_of(item) for item in argument]
+    if not isinstance(argument, fx.Node):
+        return argument
+    if "val" not in argument.meta and argument.op != "get_attr":
+        raise DtypeError.at(
+            origin_of(argument),
+            f'node {argument.name!r} has no meta["val"], so its dtype is unknown',
+            "Export the program again, or make the pass that created the node set it",
+        )
+    return argument.meta.get("val")
+
+
+def values_of(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value_of(argument) for name, argument in arguments.items()}
+
+
+def dtype_of(argument: Any) -> torch.dtype | None:
+    """The dtype of a node that is a tensor; None for anything else."""
+    value = argument.meta.get("val") if isinstance(argument, fx.Node) else None
+    return value.dtype if isinstance(value, torch.Tensor) else None
+
+
+def module_stack(node: fx.Node) -> list[tuple[str, Any]]:
+    """The path and class of each module that was running, outermost first."""
+    return list((node.meta.get("nn_module_stack") or {}).values())
+
+
+def origin_of(node: fx.Node) -> Origin:
+    stack = module_stack(node)
+    return Origin(
+        str(node.target), stack[-1][0] if stack else "", source_line(node.meta.get("stack_trace"))
+    )
+
+
+def ancestor_ops(node: fx.Node) -> Iterator[str]:
+    """The ops that ``node`` was decomposed from, nearest first."""
+    sources = node.meta.get("from_node")
+    while sources:
+        yield str(sources[0].target)
+        sources = sources[0].from_node
+
+
+def subgraphs(root: torch.nn.Module, node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a higher-order op calls."""
+    attributes = (n for n in node.all_input_nodes if n.op == "get_attr")
+    found = (getattr(root, str(n.target), None) for n in attributes)
+    return [module for module in found if isinstance(module, fx.GraphModule)]
+
+
+def all_nodes(root: torch.nn.Module) -> Iterator[fx.Node]:
+    for module in root.modules():
+        if isinstance(module, fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and bool(written_arguments(node.target))
+
+
+def is_cast(node: fx.Node) -> bool:
+    """Whether the node is a conversion op that changes a dtype."""
+    return node.target in CASTS and dtype_of(node.args[0]) != dtype_of(node)
+
+
+def label_of(node: fx.Node) -> Reason | None:
+    return node.meta.get("custom", {}).get(REASON_KEY)
+
+
+def annotate(node: fx.Node, key: str, text: str) -> None:
+    # Copies of a node share this dict, so it is replaced and never changed.
+    node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
+
+
+_CAST_METHODS = frozenset(
+    "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble "
+    "tensor as_tensor asarray _to_copy convert_element_type".split()
+)
+_AUTOCAST_METHODS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv", "einsum")
+
+
+def reason_of(node: fx.Node) -> Reason:
+    """A cast's label, or for an unlabelled cast the reason that its history shows."""
+    if label := label_of(node):
+        return label
+    if "torch_fn" not in node.meta:
+        return "model"
+    called = node.meta["torch_fn"][1].split(".")[1]
+    if called in _CAST_METHODS:
+        return "model"
+    if called.strip("_").startswith(_AUTOCAST_METHODS) and dtype_of(node.args[0]) == torch.float32:
+        return "autocast"
+    return "lowering"

@@ -1,0 +1,1 @@
+"""After lowering: cast labels, the optimizer, targets, legalization and the strict runner."""

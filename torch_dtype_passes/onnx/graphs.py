@@ -1,0 +1,165 @@
+"""Small reads and edits on onnx-ir graphs."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from .. import lattice
+from ..reasons import REASON_KEY, Reason
+from ..torch_internals import onnx_dtypes
+
+DataType = ir.DataType
+HALVES = frozenset({DataType.FLOAT16, DataType.BFLOAT16})
+TO_ONNX: Mapping[torch.dtype, DataType] = onnx_dtypes()
+TO_TORCH: Mapping[DataType, torch.dtype] = {onnx: dtype for dtype, onnx in TO_ONNX.items()}
+
+# What ops mean, whichever backend runs them.
+MOVES_VALUES = frozenset(
+    """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice
+    SpaceToDepth Split Squeeze Tile Transpose Unsqueeze""".split()
+)
+PICKS_VALUES = MOVES_VALUES | set(
+    "Clip Max MaxPool Min Pad ReduceMax ReduceMin Relu TopK Trilu Unique Where".split()
+)
+# The last bit of an operand can change these results entirely.
+STEP_FUNCTIONS = frozenset(
+    """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual IsInf Less LessOrEqual Mod NonZero
+    QuantizeLinear Round Sign TopK Unique""".split()
+)
+READS_SHAPE = frozenset({"Shape", "Size"})
+
+
+def is_lossless(source: DataType | None, target: DataType | None) -> bool:
+    known = source in TO_TORCH and target in TO_TORCH
+    return known and lattice.is_lossless(TO_TORCH[source], TO_TORCH[target])  # type: ignore[index]
+
+
+def name_of(dtype: DataType | None) -> str:
+    if dtype in TO_TORCH:
+        return lattice.name_of(TO_TORCH[dtype])
+    return "unknown" if dtype is None else dtype.name.lower()
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 18)
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The subgraphs of a control flow node."""
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    yield graph
+    for body in [body for node in graph for body in bodies(node)]:
+        yield from all_graphs(body)
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def set_dtype(value: ir.Value, dtype: DataType) -> None:
+    # Values share type objects, so assigning `value.dtype` would change others too.
+    tensor = ir.TensorType(dtype)
+    value.type = ir.SequenceType(tensor) if isinstance(value.type, ir.SequenceType) else tensor
+
+
+def constant_of(value: ir.Value) -> Any:
+    """The tensor of an initializer or a Constant node, or None."""
+    return None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
+
+
+def is_weight(value: ir.Value) -> bool:
+    """Whether a value is stored data of the model, as opposed to a number in its code."""
+    if not value.is_initializer() or value.const_value is None:
+        return False
+    return value.const_value.size > 1 or "pkg.torch.onnx.original_node_name" in value.metadata_props
+
+
+def new_node(
+    op_type: str, inputs: list[ir.Value], like: ir.Node, dtype: DataType, **attributes: Any
+) -> ir.Node:
+    """A node with one output, attributed to the same source as ``like``. Not yet in a graph."""
+    node = ir.node(op_type, inputs, attributes, metadata_props=dict(like.metadata_props))
+    node.metadata_props.pop(REASON_KEY, None)
+    node.outputs[0].type = ir.TensorType(dtype)
+    return node
+
+
+def insert_before(anchor: ir.Node, node: ir.Node) -> ir.Value:
+    anchor.prepend(node)
+    return node.outputs[0]
+
+
+def new_constant(array: np.ndarray, before: ir.Node) -> ir.Value:
+    tensor = ir.tensor(array)
+    value = insert_before(before, new_node("Constant", [], before, tensor.dtype, value=tensor))
+    value.shape = ir.Shape(array.shape)
+    return value
+
+
+def _new_cast(value: ir.Value, dtype: DataType, reason: Reason, serves: ir.Node) -> ir.Node:
+    cast = new_node("Cast", [value], serves, dtype, to=int(dtype))
+    cast.metadata_props[REASON_KEY] = reason
+    cast.outputs[0].shape = value.shape
+    return cast
+
+
+def cast_before(node: ir.Node, value: ir.Value, dtype: DataType, reason: Reason) -> ir.Value:
+    return insert_before(node, _new_cast(value, dtype, reason, node))
+
+
+def cast_result(value: ir.Value, computed: DataType, reason: Reason) -> ir.Value:
+    """Makes ``value`` a ``computed`` tensor. Its users get a cast back, which takes its name."""
+    producer = value.producer()
+    assert producer is not None and value.dtype is not None
+    cast = _new_cast(value, value.dtype, reason, producer)
+    producer.append(cast)
+    result = cast.outputs[0]
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    cast.replace_input_with(0, value)
+    result.metadata_props.update(value.metadata_props)
+    result.name, value.name = value.name, f"{value.name}_{name_of(computed)}"
+    set_dtype(value, computed)
+    return result
+
+
+def remove_unused_nodes(model: ir.Model) -> None:
+    for graph in reversed(list(all_graphs(model.graph))):
+        for node in reversed(graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                graph.remove(node, safe=True)
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """New values are named within their own graph, but a name must be unique across subgraphs."""
+    graphs = list(all_graphs(model.graph))
+    interface = {*model.graph.inputs, *model.graph.outputs}
+    interface.update(value for graph in graphs for value in graph.initializers.values())
+    taken = {value.name for value in interface}
+    node_names: set[str | None] = set()
+    numbers = itertools.count()
+
+    def claim(item: ir.Value | ir.Node, names: set[str | None]) -> None:
+        base = item.name
+        while item.name in names:
+            item.name = f"{base}_{next(numbers)}"
+        names.add(item.name)
+
+    for graph in graphs:
+        for node in graph:
+            claim(node, node_names)
+        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+            if value.name and value not in interface:
+                claim(value, taken)

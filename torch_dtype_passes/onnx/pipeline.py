@@ -1,0 +1,56 @@
+"""The ONNX passes, composed."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import version_converter
+from torch.export import ExportedProgram
+
+from .cleanup import remove_redundant_casts, remove_stock_upcasts
+from .graphs import make_names_unique, opset_of
+from .inference import settle_dtypes
+from .labels import keeping_metadata, label_casts
+from .legalization import legalize_model
+from .optimizer import optimize
+from .targets import Backend, Target
+
+
+def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
+    """Takes a freshly translated model to its final form, in place."""
+    label_casts(model)  # Only now does each node still know its FX node.
+    inline_functions(model)
+    with keeping_metadata(model):
+        version_converter.convert_version(model, opset, fallback=True)
+    settle_dtypes(model)
+    label_casts(model)
+    remove_redundant_casts(model)
+    if optimized:
+        optimize(model)
+        settle_dtypes(model)
+    _fit_to_target(model, target)
+
+
+def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Target) -> ir.Model:
+    """A copy, sharing the weights, of a model from any exporter."""
+    model = model.clone()
+    label_casts(model, exported)
+    inline_functions(model)
+    settle_dtypes(model)
+    remove_stock_upcasts(model)
+    _fit_to_target(model, target)
+    return model
+
+
+def inline_functions(model: ir.Model) -> None:
+    """A function may be called with several dtypes, so only its inlined copies can be typed."""
+    if model.functions:
+        passes.InlinePass()(model)
+        passes.RemoveUnusedFunctionsPass()(model)
+        passes.RemoveUnusedOpsetsPass()(model)
+
+
+def _fit_to_target(model: ir.Model, target: Target) -> None:
+    label_casts(model)
+    remove_redundant_casts(model)
+    legalize_model(model, Backend(target, opset_of(model)))
+    remove_redundant_casts(model)
+    make_names_unique(model)

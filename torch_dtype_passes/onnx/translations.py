@@ -1,0 +1,42 @@
+"""ONNX lowerings that `export` uses in place of the stock ones, which round or add casts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+
+from ..lattice import FLOATS, INTEGRAL, convert_number
+from ..ops import aten
+from .graphs import TO_TORCH, DataType
+
+
+def _scalar_tensor(s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False):  # type: ignore[no-untyped-def]
+    element = DataType.FLOAT if dtype == -1 else DataType(dtype)
+    if isinstance(s, ir.Value):
+        return op.Cast(s, to=element)
+    if element in (DataType.COMPLEX64, DataType.COMPLEX128):
+        real = np.float32 if element == DataType.COMPLEX64 else np.float64
+        return op.Constant(value=ir.tensor(np.array([s.real, s.imag], real)))
+    if TO_TORCH[element] in FLOATS | INTEGRAL:
+        s = convert_number(s, TO_TORCH[element])
+    return op.Constant(value=ir.tensor(np.array(s).astype(element.numpy())))
+
+
+def _celu(self, alpha: float = 1.0):  # type: ignore[no-untyped-def]
+    # The stock one upcasts here. Whether Celu needs that is the target's to say.
+    return op.Celu(self, alpha=float(alpha))
+
+
+def _sym_sqrt(self):  # type: ignore[no-untyped-def]
+    return op.Sqrt(op.Cast(self, to=DataType.FLOAT))
+
+
+# The exporter reads these signatures: an annotation would make an input an attribute.
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    aten.scalar_tensor.default: _scalar_tensor,
+    aten.celu.default: _celu,
+    torch.sym_sqrt: _sym_sqrt,
+}

@@ -1,0 +1,59 @@
+"""Choosing the dtypes in which a backend can run a node."""
+
+import itertools
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from .graphs import PICKS_VALUES, STEP_FUNCTIONS, DataType, is_lossless, is_op
+from .signatures import Binding, Signature
+from .targets import Backend
+
+_INTEGERS = "UINT8 INT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
+# Narrowest first, and an integer before any float. Half is not worth widening into.
+_CANDIDATES = [DataType[name] for name in f"{_INTEGERS} FLOAT DOUBLE".split()]
+
+
+def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
+    """The narrowest dtypes that hold the node's own exactly, and that the backend runs."""
+    options = {
+        name: [dtype, *(wide for wide in _CANDIDATES if wide != dtype and _holds(node, dtype, wide))]
+        for name, dtype in signature.binding(node).items()
+    }
+    return _first_that_runs(node, signature, backend, options)
+
+
+def find_narrowing(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
+    """The widest dtypes that the backend runs, whatever they lose."""
+    floats = [DataType.DOUBLE, DataType.FLOAT, DataType.FLOAT16]
+    options = {
+        name: [dtype, *([] if dtype.is_floating_point() else [DataType.INT32]), *floats]
+        for name, dtype in signature.binding(node).items()
+    }
+    return _first_that_runs(node, signature, backend, options)
+
+
+def _holds(node: ir.Node, dtype: DataType, wide: DataType) -> bool:
+    if not is_lossless(dtype, wide):
+        return False
+    if dtype.is_floating_point() or not wide.is_floating_point():
+        return True
+    # Sums and products of integers outgrow their operands, and a float does not wrap.
+    if node.op_type in PICKS_VALUES or node.op_type in STEP_FUNCTIONS - {"Mod"}:
+        return True
+    return wide == DataType.DOUBLE and dtype.itemsize <= 2 and node.op_type != "Div"
+
+
+def _first_that_runs(
+    node: ir.Node, signature: Signature, backend: Backend, options: Mapping[str, list[DataType]]
+) -> Binding | None:
+    settable = {name for _, _, name in signature.typed_inputs(node)}
+    if "dtype" in node.attributes or is_op(node, "ConstantOfShape"):
+        settable.update(signature.outputs)
+    choices = {
+        name: [d for d in (dtypes if name in settable else dtypes[:1]) if d in signature.allowed[name]]
+        for name, dtypes in options.items()
+    }
+    ranked = sorted(itertools.product(*(range(len(dtypes)) for dtypes in choices.values())), key=sum)
+    bindings = ({name: choices[name][i] for name, i in zip(choices, r, strict=True)} for r in ranked)
+    return next((binding for binding in bindings if backend.runs(node, signature, binding)), None)

@@ -1,0 +1,30 @@
+"""Where in the user's code an op came from."""
+
+import re
+from dataclasses import dataclass
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?')
+_TORCH_FILE = re.compile(r"[/\\]torch[/\\]")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An op, its module's path in ``named_modules()``, and its line of source."""
+
+    op: str
+    module: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        module = f"module {self.module!r}" if self.module else "the top-level module"
+        return f"{self.op} in {module}" + (f" at {self.source}" if self.source else "")
+
+
+def source_line(stack_trace: str | None) -> str:
+    """The innermost frame outside torch itself, as ``file:line: code``."""
+    frames = list(_FRAME.finditer(stack_trace or ""))
+    if not frames:
+        return ""
+    frame = next((f for f in reversed(frames) if not _TORCH_FILE.search(f["file"])), frames[-1])
+    place = f"{frame['file']}:{frame['line']}"
+    return f"{place}: {frame['code'].strip()}" if frame["code"] else place

@@ -1,0 +1,13 @@
+"""Why a cast is there. The key and the values are a stored format: see docs/cast-reasons.md."""
+
+from typing import Literal, get_args
+
+REASON_KEY = "pkg.torch_dtype_passes.cast_reason"
+
+Reason = Literal[
+    "model", "autocast", "promotion", "opmath", "safety", "target", "precision", "lowering"
+]
+REASONS: tuple[Reason, ...] = get_args(Reason)
+
+# On an op that `lower_precision` kept in float32: why it did.
+FLOAT32_KEY = "pkg.torch_dtype_passes.float32_reason"

@@ -1,0 +1,1 @@
+"""What users read: the casts in a graph, and where it departs from eager."""

@@ -1,0 +1,1 @@
+"""Which dtype an op computes in. Everything here is pure: no graph is edited."""

@@ -1,0 +1,59 @@
+"""What a promotion rule says."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Promotion = Literal["default", "int_to_float", "int_to_long", "bool_to_long", "double", "none"]
+Result = Literal["same", "real", "complex", "bool", "truth", "int32", "int64", "first", "recorded"]
+Work = Literal["arithmetic", "exact", "contraction"]
+Hazard = Literal["overflow", "step", "cancellation"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one op promotes. Arguments are named as in the op's schema.
+
+    Attributes:
+        operands: The arguments that promote to one dtype.
+        promotion: What then happens to that dtype. ``"int_to_float"``, ``"int_to_long"`` and
+            ``"bool_to_long"`` raise it; ``"double"`` makes it float64; ``"none"`` means that the
+            op converts its operands itself. A ``dtype`` argument overrides the promoted dtype.
+        results: Each output's dtype: ``"same"`` as promoted, its ``"real"`` or ``"complex"``
+            form, a fixed ``"bool"``, ``"int32"`` or ``"int64"``, ``"truth"`` (bool, but uint8 for
+            uint8), the ``"first"`` operand's, or as ``"recorded"``. The last entry repeats.
+        followers: Arguments converted to the promoted dtype without a say in it.
+        indices: Arguments that ONNX needs as int64.
+        unrounded: Scalar arguments that eager reads in float32 when the op is half.
+        work: ``"exact"`` ops only move, pick or compare values, so opmath would change nothing.
+            A ``"contraction"`` (matmul, convolution, attention) never widens for safety.
+        hazard: Why the op's ONNX form must widen for safety: an intermediate can ``"overflow"``
+            float16, or its rounding is magnified by a ``"step"`` function or by ``"cancellation"``.
+    """
+
+    operands: tuple[str, ...]
+    promotion: Promotion = "default"
+    results: tuple[Result, ...] = ("same",)
+    followers: tuple[str, ...] = ()
+    indices: tuple[str, ...] = ()
+    unrounded: tuple[str, ...] = ()
+    work: Work = "arithmetic"
+    hazard: Hazard | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("operands", "results", "followers", "indices", "unrounded"):
+            names = getattr(self, field)
+            object.__setattr__(self, field, (names,) if isinstance(names, str) else tuple(names))
+        _require("promotion", self.promotion, get_args(Promotion))
+        _require("work", self.work, get_args(Work))
+        _require("hazard", self.hazard, (None, *get_args(Hazard)))
+        for result in self.results or (None,):
+            _require("results", result, get_args(Result))
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return (*self.operands, *self.followers, *self.indices, *self.unrounded)
+
+
+def _require(field: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"Rule({field}=) got {value!r}. Use one of {choices}.")
