@@ -16,6 +16,7 @@ from .decompositions.registry import decompositions_with
 from .diagnostics import Diagnostics
 from .onnx import files
 from .onnx.graphs import make_names_unique
+from .onnx.labels import record_example_sizes
 from .onnx.pipeline import finish_translation, legalized_copy
 from .onnx.targets import Target, as_target
 from .onnx.translations import TRANSLATIONS
@@ -100,6 +101,7 @@ def export(
         finish_translation(program.model, opset, optimize, target)
         torch_internals.rename_onnx_interface(program, call.input_names, call.output_names, call.shapes)
         make_names_unique(program.model)
+        record_example_sizes(program.model, model)
         diagnostics.finished(program, verify)
     selection.warn_about_unmatched()
 

@@ -8,9 +8,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from .errors import DtypeError
-from .ops import CASTS, bind, written_arguments
+from .ops import CASTS, aten, bind, written_arguments
 from .origin import Origin, source_line
-from .reasons import REASON_KEY, Reason
+from .reasons import OP_KEY, REASON_KEY, Reason
 from .torch_internals import OpOverload
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -66,8 +66,9 @@ def module_stack(node: fx.Node) -> list[tuple[str, Any]]:
 
 def origin_of(node: fx.Node) -> Origin:
     stack = module_stack(node)
+    op = node.meta.get("custom", {}).get(OP_KEY) or str(node.target)
     return Origin(
-        str(node.target), stack[-1][0] if stack else "", source_line(node.meta.get("stack_trace"))
+        op, stack[-1][0] if stack else "", source_line(node.meta.get("stack_trace"))
     )
 
 
@@ -93,7 +94,9 @@ def all_nodes(root: torch.nn.Module) -> Iterator[fx.Node]:
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and bool(written_arguments(node.target))
+    op = op_of(node)
+    # `torch.tensor(...)` is recorded with a `detach_`, which writes no data.
+    return op is not None and op is not aten.detach_.default and bool(written_arguments(op))
 
 
 def is_cast(node: fx.Node) -> bool:

@@ -11,3 +11,5 @@ REASONS: tuple[Reason, ...] = get_args(Reason)
 
 # On an op that `lower_precision` kept in float32: why it did.
 FLOAT32_KEY = "pkg.torch_dtype_passes.float32_reason"
+# On a node that a pass inserted: the op in the user's program that it serves.
+OP_KEY = "pkg.torch_dtype_passes.op"

@@ -1,5 +1,7 @@
 """Takes one call through export, the full checker, loading and running, and compares with eager."""
 
+import contextlib
+
 import onnx
 import torch
 from torch.utils import _pytree as pytree
@@ -7,7 +9,7 @@ from torch.utils import _pytree as pytree
 import torch_dtype_passes as tdp
 from torch_dtype_passes.onnx.runner import StrictRunner
 
-from .calls import HALVES
+from .calls import FLOATS, HALVES
 
 TARGET = "onnxruntime-cpu"
 SILENTLY_WRONG = ("dtype", "value")
@@ -58,7 +60,26 @@ def _precise(call, eager):
     return [w if w.shape == e.shape else e for w, e in zip(wide, eager, strict=True)]
 
 
-def mismatch(got, want, precise):
+def _conditioning(call, precise):
+    """How far a layer's exact result moves when its inputs move by one half rounding.
+
+    Attention, say, is that sensitive to its scores, which the contract keeps in half.
+    """
+    spread = [torch.zeros_like(value, dtype=torch.float64) for value in precise]
+    halves = [tensor.dtype for tensor in call.tensors if tensor.dtype in HALVES]
+    if not halves or not call.name.startswith("F."):
+        return spread
+    wide = call.converted(lambda d: torch.float64 if d.is_floating_point else d)
+    noise = torch.finfo(halves[0]).eps / 2
+    for _ in range(8):
+        moved = [t * (1 + noise * torch.randn_like(t).sign()) if t.is_floating_point() else t for t in wide.tensors]
+        with contextlib.suppress(Exception):
+            for most, value, exact in zip(spread, Wrapper(wide)(*moved), precise, strict=True):
+                torch.maximum(most, (value - exact).abs().nan_to_num(0, 0, 0), out=most)
+    return spread
+
+
+def mismatch(got, want, precise, conditioning=0):
     """A description of how ``got`` is wrong, or None."""
     if got.shape != want.shape:
         return f"shape {list(got.shape)}, eager {list(want.shape)}"
@@ -67,7 +88,7 @@ def mismatch(got, want, precise):
         got, want, precise = got.double(), want.double(), precise.double()
         finite = want[want.isfinite()].abs()
         typical = finite.median().item() if finite.numel() else 0.0
-        own = (want - precise).abs().nan_to_num(0, 0, 0)
+        own = (want - precise).abs().nan_to_num(0, 0, 0) + conditioning
         is_half = tolerance > 1e-3
         slack = tolerance * (want.abs() + typical) + (2 * own + 1.2e-7 if is_half else 0)
         right = (got == want) | (got.isnan() & want.isnan()) | (want.isfinite() & ((got - want).abs() <= slack))
@@ -101,12 +122,15 @@ def judge(call, path):
         return stage, f"{type(error).__name__}: {error}"[:400]
 
     precise = _precise(call, eager)
+    conditioning = _conditioning(call, precise)
     for outputs in runs:
         got, want = [o.dtype for o in outputs], [e.dtype for e in eager]
         if got != want:
             return "dtype", f"got {got}, eager {want}"
-        for triple in zip(outputs, eager, precise, strict=True):
-            if detail := mismatch(*triple):
+        for values in zip(outputs, eager, precise, conditioning, strict=True):
+            # Plain onnxruntime skips the rounding of a half intermediate, so it may be exact.
+            is_exact = outputs is not runs[-1] and values[0].dtype in FLOATS and not mismatch(values[0], values[2].to(values[0].dtype), values[2])
+            if not is_exact and (detail := mismatch(*values)):
                 return "value", detail
     return "pass", ""
 

@@ -39,14 +39,21 @@ def rsub(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
     return as_tensor(b, a) - _scaled(a, alpha, a)
 
 
+def _coefficient(x: Tensor, value: Operand) -> Tensor:
+    """``x * value``, where eager truncates the value for integers but does not round it for half."""
+    if not isinstance(value, int | float):
+        return x * value
+    return x if value == 1 else x * (value if x.is_floating_point() else int(value))
+
+
 @decomposes(aten.addcmul, dtypes=NOT_FLOAT32 | INTEGERS)
 def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: Operand) -> Tensor:
-    return x + (a if value == 1 else a * value) * b
+    return x + _coefficient(a, value) * b
 
 
 @decomposes(aten.addcdiv, dtypes=NOT_FLOAT32)
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Operand) -> Tensor:
-    return x + (a if value == 1 else a * value) / b
+    return x + _coefficient(a, value) / b
 
 
 @decomposes(aten.lerp, dtypes=NOT_FLOAT32)
@@ -68,7 +75,8 @@ def _has_coefficients(arguments: Any) -> bool:
 
 
 def _accumulate(x: Tensor, product: Tensor, beta: Operand, alpha: Operand) -> Tensor:
-    return product * alpha if beta == 0 else x * beta + product * alpha
+    scaled = _coefficient(product, alpha)
+    return scaled if beta == 0 else _coefficient(x, beta) + scaled
 
 
 @decomposes(aten.addmm.default, aten.addmv, aten.baddbmm.default, dtypes=DOUBLE, when=_has_coefficients)

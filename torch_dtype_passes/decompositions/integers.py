@@ -51,9 +51,9 @@ def square(x: Tensor) -> Tensor:
 def power(base: Operand, exponent: Operand) -> Tensor:
     """By squaring. Runtimes take Pow through float64, which loses digits and does not wrap."""
     if isinstance(exponent, int):
-        result = None
-        for bit in f"{exponent:b}":
-            result = base if result is None else result * result * base if bit == "1" else result * result
+        result = base
+        for bit in f"{exponent:b}"[1:]:
+            result = result * result * base if bit == "1" else result * result
         return torch.ones_like(base) if exponent == 0 else base.clone() if exponent == 1 else result
 
     like = base if isinstance(base, Tensor) else exponent
@@ -71,6 +71,24 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         factor = convert_number(factor, like.dtype) if isinstance(factor, int) else factor
     is_fraction = torch.logical_and(exponent < 0, as_tensor(base, like).abs() != 1)
     return torch.where(is_fraction, 0, result)
+
+
+def _has_static_length(arguments: Any) -> bool:
+    x, dim = arguments["self"], arguments.get("dim")
+    sizes = x.shape if dim is None or not x.ndim else [x.shape[dim]]
+    return all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+@decomposes(aten.prod, dtypes=INTEGERS, when=_has_static_length)
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, **_: Any) -> Tensor:
+    """By halving, since onnxruntime takes ReduceProd through float64 too."""
+    if dim is None or not x.ndim:
+        x, dim, keepdim = x.reshape(-1), 0, False
+    while (length := x.shape[dim]) > 1:
+        half = length // 2
+        product = aten.slice(x, dim, 0, half) * aten.slice(x, dim, half, 2 * half)
+        x = torch.cat([product, aten.slice(x, dim, 2 * half, length)], dim) if length % 2 else product
+    return (x if keepdim else x.squeeze(dim)).clone()
 
 
 def _by_amount(

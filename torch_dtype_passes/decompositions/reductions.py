@@ -94,12 +94,9 @@ def dist(a: Tensor, b: Tensor, order: float) -> Tensor:
     return torch.linalg.vector_norm(a - b, order)
 
 
-@decomposes(aten.rms_norm, dtypes=FLOATS, whole_from=23)
-def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    normalized = x * (x.pow(2).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
-    return normalized if weight is None else normalized * weight
+@decomposes(aten.pairwise_distance, dtypes=FLOATS)
+def pairwise_distance(a: Tensor, b: Tensor, order: float, eps: float, keepdim: bool) -> Tensor:
+    return torch.linalg.vector_norm(a - b + eps, order, -1, keepdim)
 
 
 @decomposes(aten.nansum)

@@ -68,3 +68,16 @@ def rad2deg(x: Tensor) -> Tensor:
 def sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     return torch.where(x == 0, 1, angle.sin() / angle)
+
+
+@decomposes(aten.sigmoid, aten.special_expit, dtypes=DOUBLE)
+def sigmoid(x: Tensor) -> Tensor:
+    return ((-x).exp() + 1).reciprocal()  # onnxruntime's kernel is 0 below 1e-16.
+
+
+@decomposes(aten.atan2, aten.arctan2, dtypes=FLOATS)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    # The stock lowering is wrong on the axes, which is where integers often land.
+    is_diagonal = y.abs() == x.abs()  # 0 / 0 and inf / inf have no quotient.
+    angle = torch.where(is_diagonal, y.abs().sign(), (y / x).abs()).atan()
+    return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)

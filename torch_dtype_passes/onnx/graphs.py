@@ -57,6 +57,14 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's operands, and what its subgraphs take from outer graphs."""
+    yield from (value for value in node.inputs if value is not None)
+    for body in bodies(node):
+        inner = (value for child in body for value in values_read(child))
+        yield from (value for value in (*inner, *body.outputs) if value.graph is not body)
+
+
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     yield graph
     for body in [body for node in graph for body in bodies(node)]:

@@ -40,6 +40,7 @@ def infer_graph(graph: ir.Graph, opset: int) -> None:
     for node in list(graph):
         if subgraphs := bodies(node):
             for body in subgraphs:
+                _type_body_inputs(node, body)
                 infer_graph(body, opset)
             results = subgraphs[0].outputs[-len(node.outputs) :]
             for value, result in zip(node.outputs, results, strict=False):
@@ -52,6 +53,17 @@ def infer_graph(graph: ir.Graph, opset: int) -> None:
             node.attributes["to"] = ir.AttrInt64("to", int(dtype))
         if signature := signature_of(node, opset):
             _infer_node(node, signature)
+
+
+def _type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
+    """A body's inputs line up with the node's last operands."""
+    given = [None if value is None else value.type for value in node.inputs]
+    if is_op(node, "Loop"):
+        given[:2] = ir.TensorType(DataType.INT64), ir.TensorType(DataType.BOOL)
+    if is_op(node, "SequenceMap"):
+        given = [None if kind is None else ir.TensorType(kind.dtype) for kind in given]
+    for value, kind in zip(reversed(body.inputs), reversed(given), strict=False):
+        value.type = value.type or kind
 
 
 def _infer_node(node: ir.Node, signature: Signature) -> None:

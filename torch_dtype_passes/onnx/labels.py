@@ -2,20 +2,24 @@
 
 import ast
 import contextlib
+import json
 from collections.abc import Iterator
 
 import onnx_ir as ir
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from ..lattice import HALVES
-from ..nodes import dtype_of, label_of, reason_of
+from ..nodes import SYMBOLIC, dtype_of, label_of, reason_of
 from ..ops import CASTS, aten
 from ..origin import Origin, source_line
-from ..reasons import FLOAT32_KEY, REASON_KEY, Reason
+from ..reasons import FLOAT32_KEY, OP_KEY, REASON_KEY, Reason
+from ..torch_internals import example_size
 from .graphs import is_op
 
+_SIZES_KEY = "pkg.torch_dtype_passes.example_sizes"
 _STOCK_CAST = torch.ops.prims.convert_element_type.default
 
 
@@ -31,8 +35,9 @@ def label_casts(model: ir.Model, exported: ExportedProgram | None = None) -> Non
     by_name = {node.name: node for node in exported.graph.nodes} if exported else {}
     for node in every_node(model):
         source = node.meta.get("node") or by_name.get(node.outputs[0].name)
-        if source is not None and (why := source.meta.get("custom", {}).get(FLOAT32_KEY)):
-            node.metadata_props[FLOAT32_KEY] = why
+        for key in (FLOAT32_KEY, OP_KEY) if source is not None else ():
+            if key in source.meta.get("custom", {}):
+                node.metadata_props[key] = source.meta["custom"][key]
         if is_op(node, "Cast", "CastLike") and REASON_KEY not in node.metadata_props:
             node.metadata_props[REASON_KEY] = "lowering" if source is None else _reason(source)
 
@@ -71,6 +76,26 @@ def keeping_metadata(model: ir.Model) -> Iterator[None]:
             node.metadata_props.update(saved.get(node.outputs[0].name, {}))
 
 
+def record_example_sizes(model: ir.Model, exported: ExportedProgram) -> None:
+    """Stores what each dynamic size was at the example inputs, so that bytes can be counted."""
+    specs = exported.graph_signature.input_specs
+    placeholders = zip(exported.graph.find_nodes(op="placeholder"), specs, strict=True)
+    values = [node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    tensors = [value for value in values if isinstance(value, (torch.Tensor, *SYMBOLIC))]
+    sizes = {
+        str(dim.value): example_size(size)
+        for value, tensor in zip(model.graph.inputs, tensors, strict=False)
+        for dim, size in zip(value.shape or (), getattr(tensor, "shape", ()), strict=False)
+        if not isinstance(dim, int)
+    }
+    if sizes:
+        model.metadata_props[_SIZES_KEY] = json.dumps(sizes)
+
+
+def example_sizes(model: ir.Model) -> dict[str, int]:
+    return dict(json.loads(model.metadata_props.get(_SIZES_KEY, "{}")))
+
+
 def _names(node: ir.Node, key: str) -> list[str]:
     try:
         return [str(name) for name in ast.literal_eval(node.metadata_props.get(key, "[]"))]
@@ -83,7 +108,7 @@ def origin_of(node: ir.Node) -> Origin:
     scopes = _names(node, "pkg.torch.onnx.name_scopes")[:-1]
     classes = _names(node, "pkg.torch.onnx.class_hierarchy")
     return Origin(
-        classes[-1] if classes else node.op_type,
+        node.metadata_props.get(OP_KEY) or (classes[-1] if classes else node.op_type),
         scopes[-1] if scopes else "",
         source_line(node.metadata_props.get("pkg.torch.onnx.stack_trace")),
     )

@@ -30,7 +30,7 @@ from .graphs import (
     set_dtype,
 )
 from .labels import origin_of
-from .rewrites import Builder, rewrite_for
+from .rewrites import apply_rewrite, rewrite_for, rewrite_inexact_sum
 from .signatures import Binding, Signature, signature_of
 from .targets import Backend
 from .widening import find_narrowing, find_widening
@@ -61,6 +61,9 @@ def legalize_graph(graph: ir.Graph, backend: Backend) -> list[tuple[ir.Node, Bin
     plans = _plan_graph(graph, backend)
     before = [(n, s.binding(n)) for n in plans if (s := signature_of(n, backend.opset))]
     _Regions(graph, plans, backend).apply()
+    if backend.target.base != "onnx":
+        for node in list(graph):
+            rewrite_inexact_sum(node)
     return before  # type: ignore[return-value]
 
 
@@ -78,10 +81,7 @@ def _plan_graph(graph: ir.Graph, backend: Backend) -> dict[ir.Node, Binding]:
         if binding := find_widening(node, signature, backend):
             plans[node] = binding
         elif rewrite := rewrite_for(node):
-            builder = Builder(node)
-            result = rewrite(builder, *node.inputs)
-            ir.convenience.replace_nodes_and_values(graph, node, [node], [], node.outputs, [result])
-            pending.extend(builder.emitted)
+            pending.extend(apply_rewrite(node, rewrite))
         else:
             narrowed = find_narrowing(node, signature, backend)
             if narrowed is None or not backend.target.allow_narrowing:

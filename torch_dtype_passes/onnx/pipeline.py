@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from .cleanup import remove_redundant_casts, remove_stock_upcasts
 from .graphs import make_names_unique, opset_of
 from .inference import settle_dtypes
-from .labels import keeping_metadata, label_casts
+from .labels import keeping_metadata, label_casts, record_example_sizes
 from .legalization import legalize_model
 from .optimizer import optimize
 from .targets import Backend, Target
@@ -37,6 +37,8 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     settle_dtypes(model)
     remove_stock_upcasts(model)
     _fit_to_target(model, target)
+    if exported is not None:
+        record_example_sizes(model, exported)
     return model
 
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import DataType, insert_before, new_constant, new_node, operand
+from .graphs import DataType, cast_before, cast_result, insert_before, is_lossless, is_op, new_constant, new_node, operand, set_dtype
+
+_PART_KEY = "pkg.torch_dtype_passes.exact_sum"
 
 
 class Builder:
@@ -37,6 +39,58 @@ def _unchanged(op: Builder, x: ir.Value) -> ir.Value:
     return op("Identity", x)
 
 
+def _atan(op: Builder, x: ir.Value) -> ir.Value:
+    """The float32 angle, plus the rest: an angle so small that it equals its tangent."""
+    x = op("Clip", x, -1e300, 1e300)
+    rough = op("Atan", cast_before(op.node, x, DataType.FLOAT, "target"))
+    set_dtype(rough, DataType.FLOAT)
+    angle = cast_before(op.node, rough, DataType.DOUBLE, "target")
+    sin, cos = op("Sin", angle), op("Cos", angle)
+    rest = op("Div", op("Sub", op("Mul", x, cos), sin), op("Add", cos, op("Mul", x, sin)))
+    return op("Add", angle, rest)
+
+
+def _cosh(op: Builder, x: ir.Value) -> ir.Value:
+    root = op("Exp", op("Mul", op("Abs", x), 0.5))  # exp(x) itself would overflow too early.
+    return op("Add", op("Mul", op("Mul", root, 0.5), root), op("Div", op("Div", 0.5, root), root))
+
+
+def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
+    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
+    op.node.metadata_props[_PART_KEY] = "1"  # New nodes inherit it.
+    low = op("Mod", x, 2**32)
+    high = op("Div", op("Sub", x, low), 2**32)
+    sums = [op("ReduceSum", part, *axes, **options) for part in (low, high)]
+    return op("Add", sums[0], op("Mul", sums[1], 2**32))
+
+
+def rewrite_inexact_sum(node: ir.Node) -> None:
+    """onnxruntime adds integers in float64, which drops digits past 2**53 and does not wrap.
+
+    Sums of 32-bit values stay exact, so an int64 one is made of two of those.
+    """
+    if _PART_KEY in node.metadata_props:
+        return
+    if not is_op(node, "ReduceSum") or operand(node).dtype not in (DataType.INT32, DataType.INT64):
+        return
+    if operand(node).dtype == DataType.INT32:
+        node.replace_input_with(0, cast_before(node, operand(node), DataType.INT64, "target"))
+        cast_result(node.outputs[0], DataType.INT64, "target")
+    source = operand(node).producer()
+    is_cast = source is not None and is_op(source, "Cast")
+    if not (source and is_cast and is_lossless(operand(source).dtype, DataType.INT32)):
+        apply_rewrite(node, _sum_in_two_parts)
+
+
+def apply_rewrite(node: ir.Node, rewrite: Callable[..., ir.Value]) -> list[ir.Node]:
+    """Replaces the node, and returns the new ones."""
+    builder = Builder(node)
+    result = rewrite(builder, *node.inputs)
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], node.outputs, [result])
+    return builder.emitted
+
+
 Rewrite = Callable[..., ir.Value]
 _FOR_ALL: dict[str, Rewrite] = {
     "Relu": lambda op, x: op("Max", x, 0),
@@ -50,9 +104,15 @@ _FOR_INTEGERS: dict[str, Rewrite] = {
     "IsNaN": lambda op, x: op("Less", x, x),
     "IsInf": lambda op, x: op("Less", x, x),
 }
-_FOR_FLOATS: dict[str, Rewrite] = {
-    "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
+# Identities that hold to the last digits of float64.
+_FOR_DOUBLES: dict[str, Rewrite] = {
     "PRelu": lambda op, x, slope: op("Where", op("Less", x, 0), op("Mul", x, slope), x),
+    "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
+    "Atan": _atan,
+    "Asin": lambda op, x: op("Atan", op("Div", x, op("Sqrt", op("Mul", op("Sub", 1, x), op("Add", 1, x))))),
+    "Acos": lambda op, x: op("Mul", op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x)))), 2),
+    "Cosh": _cosh,
+    "Sinh": lambda op, x: op("Mul", op("Tanh", x), op("Cosh", x)),
 }
 
 
@@ -60,5 +120,5 @@ def rewrite_for(node: ir.Node) -> Rewrite | None:
     dtype = operand(node).dtype if node.inputs else None
     if dtype is None:
         return None
-    specific = _FOR_FLOATS if dtype.is_floating_point() else _FOR_INTEGERS
+    specific = _FOR_DOUBLES if dtype == DataType.DOUBLE else _FOR_INTEGERS if dtype.is_integer() else {}
     return specific.get(node.op_type) or _FOR_ALL.get(node.op_type)

@@ -7,7 +7,7 @@ optimizations are off, so every rounding happens.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +26,7 @@ from .graphs import (
     name_of,
     operand,
     opset_of,
+    values_read,
 )
 from .inference import settle_dtypes
 from .legalization import legalize_graph, retype_results
@@ -43,7 +44,8 @@ class Probe:
     node: ir.Node
     dtype: torch.dtype  # What the graph stores it in.
     unrounded: ir.Value  # The same result before it is rounded to that dtype.
-    operands: tuple["Probe", ...]
+    operands: tuple["Probe", ...] = field(repr=False)
+    name: str | None
 
 
 class StrictRunner:
@@ -54,11 +56,12 @@ class StrictRunner:
         settle_dtypes(model)
         self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         probes = _find_probes(model.graph)
+        self.output_probes = [probes.get(value) for value in model.graph.outputs]
         for graph in all_graphs(model.graph):
             _round_after_each_op(graph, backend.opset)
             legalize_graph(graph, backend)
         make_names_unique(model)
-        self.probes = [probe for probe in probes if probe.unrounded.graph is not None]
+        self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         """The graph's outputs for tensors and numbers in the order of its inputs."""
@@ -84,7 +87,7 @@ class StrictRunner:
         probes: Mapping[ir.Value, list[Probe]],
         observe: Callable[[Probe, torch.Tensor], None],
     ) -> list[torch.Tensor]:
-        alive = dict(zip(self.inputs, self._checked(inputs), strict=True))
+        alive = dict(zip(self.inputs, self.check_inputs(inputs), strict=True))
 
         def read(value: ir.Value) -> Any:
             if value in alive:
@@ -108,7 +111,8 @@ class StrictRunner:
                 alive.pop(value, None)
         return [tensor_from_ort(read(value)) for value in self._model.graph.outputs]
 
-    def _checked(self, inputs: Sequence[Any]) -> list[Any]:
+    def check_inputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs as OrtValues. Raises if one does not fit the graph."""
         if len(inputs) != len(self.inputs):
             names = [value.name for value in self.inputs]
             raise ValueError(f"The ONNX graph takes {len(names)} inputs {names}, but got {len(inputs)}.")
@@ -131,16 +135,16 @@ class StrictRunner:
         return feeds
 
 
-def _find_probes(graph: ir.Graph) -> list[Probe]:
+def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
     probes: dict[ir.Value, Probe] = {}
     for node in graph:
-        operands = tuple(probes[value] for value in node.inputs if value in probes)
+        operands = tuple(probes[value] for value in values_read(node) if value in probes)
         for value in node.outputs:
             is_used = value.uses() or value.is_graph_output()
             if is_used and isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH:
                 unrounded = operand(node) if is_op(node, "Cast") and value.dtype in HALVES else value
-                probes[value] = Probe(node, TO_TORCH[value.dtype], unrounded, operands)
-    return list(probes.values())
+                probes[value] = Probe(node, TO_TORCH[value.dtype], unrounded, operands, value.name)
+    return probes
 
 
 def _round_after_each_op(graph: ir.Graph, opset: int) -> None:

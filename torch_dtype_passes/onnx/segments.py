@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from .graphs import bodies
+from .graphs import values_read
 from .runtime import new_session
 
 _MOST_NODES = 192
@@ -36,14 +36,6 @@ class Segment:
         return new_session(proto.SerializeToString())
 
 
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's operands, and what its subgraphs take from outer graphs."""
-    yield from (value for value in node.inputs if value is not None)
-    for body in bodies(node):
-        inner = (value for child in body for value in _reads(child))
-        yield from (value for value in (*inner, *body.outputs) if value.graph is not body)
-
-
 def _known_bytes(value: ir.Value) -> int:
     # An unknown size counts as a typical batch or length.
     return 4 * math.prod(n if isinstance(n, int) else 32 for n in value.shape or ())
@@ -68,13 +60,13 @@ def _groups(graph: ir.Graph, last_reader: dict[ir.Value, int]) -> Iterator[list[
 def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
     """Segments that between them return the graph's outputs and the ``wanted`` values."""
     graph = model.graph
-    last_reader = {value: i for i, node in enumerate(graph) for value in _reads(node)}
+    last_reader = {value: i for i, node in enumerate(graph) for value in values_read(node)}
     last_reader |= dict.fromkeys(graph.outputs, len(graph))
     segments, end = [], 0
     for nodes in _groups(graph, last_reader):
         end += len(nodes)
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
-        read = list(dict.fromkeys(v for node in nodes for v in _reads(node) if v not in made))
+        read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
         embedded = [v for v in read if v.is_initializer() and v.const_value is not None and v.const_value.size <= _LARGEST_EMBEDDED]
         inputs = [value for value in read if value not in set(embedded)]
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]

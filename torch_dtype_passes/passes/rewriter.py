@@ -19,7 +19,7 @@ from ..nodes import (
     values_of,
 )
 from ..ops import aten, functional_form, parameters, unbind, written_arguments
-from ..reasons import REASON_KEY, Reason
+from ..reasons import OP_KEY, REASON_KEY, Reason
 from ..rules.dtypes import result_dtypes
 from ..rules.plan import Plan
 from ..torch_internals import ITEM, TO_COPY, OpOverload, expression, fake_like, run_fake, tree_leaves
@@ -67,8 +67,8 @@ class Rewriter:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
-        if custom := {k: v for k, v in meta.get("custom", {}).items() if k != REASON_KEY}:
-            node.meta["custom"] = custom
+        custom = {k: v for k, v in meta.get("custom", {}).items() if k != REASON_KEY}
+        node.meta["custom"] = {OP_KEY: str((serves or before).target), **custom}
         node.meta["val"] = value
         return node
 

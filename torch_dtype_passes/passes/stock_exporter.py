@@ -111,9 +111,8 @@ def _may_be_upcast(node: fx.Node) -> bool:
             break
         node = node.all_input_nodes[0]
     if op is None:
-        # A region, or one result of an op that the exporter decomposes.
-        source = node.all_input_nodes[0] if node.all_input_nodes else None
-        return source is not None and source.target not in RULES
+        # One result of a region, or of an op that the exporter may decompose.
+        return any(source.target not in RULES or "adaptive" in str(source.target) for source in node.all_input_nodes)
     if (functional_form(op) or op).overloadpacket in _UPCAST or op not in RULES:
         return True
     ends_in_a_sum = RULES[op].work == "arithmetic" and is_composite(op)

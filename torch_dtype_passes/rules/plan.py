@@ -53,7 +53,7 @@ def plan_call(
     if promoted is None:
         return None
     results = result_dtypes(rule, arguments, promoted, outputs)
-    if promoted in HALVES and rule.promotion != "none" and not updates_statistics(arguments):
+    if promoted in HALVES and rule.promotion != "none" and not updates_statistics(rule, arguments):
         if opmath:
             return Plan(rule, promoted, torch.float32, "opmath", results)
         if safety and is_unsafe(rule, arguments, promoted):
@@ -61,10 +61,11 @@ def plan_call(
     return Plan(rule, promoted, promoted, "promotion", results)
 
 
-def updates_statistics(arguments: Arguments) -> bool:
+def updates_statistics(rule: Rule, arguments: Arguments) -> bool:
     """Whether a norm writes its running statistics, so that a cast copy would lose the update."""
     is_training = arguments.get("training") or arguments.get("use_input_stats")
-    return bool(is_training) and arguments.get("running_mean") is not None
+    is_functional = rule.hazard is not None  # Those forms return their statistics instead.
+    return bool(is_training) and not is_functional and arguments.get("running_mean") is not None
 
 
 def is_unsafe(rule: Rule, arguments: Arguments, half: torch.dtype) -> bool:

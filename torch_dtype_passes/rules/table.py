@@ -115,7 +115,8 @@ _ROWS: list[tuple[Rule, str]] = [
     # Reductions and scans
     (Rule(_X, "int_to_long"), "sum nansum prod cumsum cumprod trace"),
     (Rule(_X, unrounded=("self",)), "mean nanmean"),
-    (Rule(_X, "int_to_float"), "logsumexp special_logsumexp logcumsumexp"),
+    (Rule(_X, "int_to_float"), "logsumexp special_logsumexp"),
+    (Rule(_X, "int_to_float", hazard="overflow"), "logcumsumexp"),
     (Rule(_X, work="exact"), "amax amin aminmax max.default min.default median.default"),
     (
         Rule(_X, results=("same", "int64"), work="exact"),
@@ -130,13 +131,16 @@ _ROWS: list[tuple[Rule, str]] = [
         Rule(_XY, results=("real",), hazard="overflow"),
         "norm linalg_vector_norm linalg__powsum dist",
     ),
-    (Rule(("x1", "x2")), "cosine_similarity"),
+    (Rule(("x1", "x2")), "cosine_similarity pairwise_distance"),
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),
         """layer_norm native_layer_norm group_norm native_group_norm instance_norm batch_norm
-        native_batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats
-        _native_batch_norm_legit_functional""",
+        native_batch_norm _native_batch_norm_legit_no_training""",
+    ),
+    (
+        Rule(_AFFINE, results=("first", "recorded"), hazard="overflow"),
+        "_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional",
     ),
     (Rule(_AFFINE, results=("first",), hazard="overflow"), "rms_norm"),
     # Contractions

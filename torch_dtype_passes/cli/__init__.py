@@ -1,0 +1,47 @@
+"""The command line. It imports torch only once the arguments are parsed."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .arguments import build_parser
+
+BAD_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well, 1 if verification failed, and 2 for bad input."""
+    options = build_parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A name need not fit the terminal's encoding.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        from . import commands
+
+        if not options.debug:
+            _silence_torch()
+        return int(getattr(commands, options.command)(options))
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if options.debug:
+            raise
+        print(f"torch-dtype-passes: error: {_one_line(error)}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _silence_torch() -> None:
+    """It logs whole tracebacks for a bad file, and warns about its own internals."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] in ("torch", "onnxscript", "onnx_ir"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("default", module="torch_dtype_passes", category=UserWarning)
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}. Check the path."
+    return " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,36 @@
+"""The aliases of `cat`, whose stock lowering goes through ONNX sequences, which lack bfloat16."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import aten
+from .registry import decomposes
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    """As ``torch.atleast_1d``, ``_2d`` and ``_3d`` shape it."""
+    for dim in (0, 0, 2)[x.ndim : rank]:
+        x = x.unsqueeze(dim)
+    return x
+
+
+@decomposes(aten.hstack)
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_with_rank(x, 1) for x in tensors], 1 if tensors[0].ndim > 1 else 0)
+
+
+@decomposes(aten.vstack, aten.row_stack)
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_with_rank(x, 2) for x in tensors], 0)
+
+
+@decomposes(aten.dstack)
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_with_rank(x, 3) for x in tensors], 2)
+
+
+@decomposes(aten.column_stack)
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x if x.ndim > 1 else _with_rank(x, 1).unsqueeze(1) for x in tensors], 1)

@@ -1,0 +1,55 @@
+"""Normalization layers that have no ONNX op to stay whole as."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..lattice import FLOATS
+from ..ops import aten
+from .registry import decomposes
+
+
+@decomposes(aten.rms_norm, dtypes=FLOATS, whole_from=23)
+def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    normalized = x * (x.pow(2).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return normalized if weight is None else normalized * weight
+
+
+def _is_training(arguments: Any) -> bool:
+    return bool(arguments["training"])
+
+
+# Once its running statistics are unused, onnx-ir's dead code removal turns a training
+# BatchNormalization into an inference one.
+
+
+@decomposes(aten._native_batch_norm_legit.no_stats, dtypes=FLOATS, when=_is_training)
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, _training: bool, _momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    per_channel = [-1, *[1] * (x.ndim - 2)]
+    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    inverse = (variance + eps).rsqrt()
+    scale = inverse if weight is None else inverse * weight
+    result = (x - mean.reshape(per_channel)) * scale.reshape(per_channel)
+    return result if bias is None else result + bias.reshape(per_channel), mean, inverse
+
+
+@decomposes(aten._native_batch_norm_legit_functional, dtypes=FLOATS, when=_is_training)
+def batch_norm_with_statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)])
+    updated = running_mean.lerp(mean, momentum), running_var.lerp(variance, momentum)
+    return *batch_norm(x, weight, bias, training, momentum, eps), *updated

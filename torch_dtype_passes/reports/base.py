@@ -1,0 +1,89 @@
+"""What reports share: JSON, HTML and text tables. Users' text stays text in each."""
+
+import abc
+import functools
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jinja2
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..atomic import staged
+
+
+class Report(abc.ABC):
+    @abc.abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data."""
+
+    @abc.abstractmethod
+    def _html_context(self) -> dict[str, Any]: ...
+
+    def to_json(self) -> str:
+        """Strict JSON: a number that is not finite is the string "inf", "-inf" or "nan"."""
+        return json.dumps(_finite(self.to_dict()), indent=2, allow_nan=False)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, also written to ``path`` if that is given."""
+        page = _template().render(whole_page=True, **self._html_context())
+        if path is not None:
+            with staged(path) as staging:
+                staging.write_text(page, encoding="utf-8", errors="backslashreplace")
+        return page
+
+    def _repr_html_(self) -> str:
+        return _template().render(whole_page=False, **self._html_context())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader(__package__, "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template("report.html")
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(item) for item in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str:
+    """Tables as plain text that is never wrapped, each followed by a blank line."""
+    text = io.StringIO()
+    console = Console(file=text, width=10_000, color_system=None, force_jupyter=False)
+    for headers, rows in ((headers, list(rows)) for headers, rows in tables):
+        if not rows:
+            continue
+        columns = [
+            Column(header, justify="left" if isinstance(cell, str) else "right")
+            for header, cell in zip(headers, rows[0], strict=True)
+        ]
+        table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
+        for row in rows:
+            table.add_row(*(Text(_cell(cell)) for cell in row))
+        console.print(table, "")
+    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return printable(value)
+    return "?" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2g}"
