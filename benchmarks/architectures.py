@@ -34,7 +34,13 @@ def measure(name, mode, dynamic, reference):
     program = tdp.export(model, args, target="onnxruntime-cpu", **options)
     (output,) = program(*args)
     own = relative_error(eager, reference)
-    ratios = [error / own for error in (relative_error(output, reference), strict_error(program.model, args, reference))]
+    ratios = [
+        error / own
+        for error in (
+            relative_error(output, reference),
+            strict_error(program.model, args, reference),
+        )
+    ]
     reasons = tdp.explain(program).by_reason
     sound = (
         is_valid(portable)
@@ -44,7 +50,15 @@ def measure(name, mode, dynamic, reference):
     )
     by_reason = ", ".join(f"{count} {reason}" for reason, count in reasons.items())
     case = f"{name} {mode}" + " dynamic" * dynamic
-    return case, stock, "loads" if sound else "FAILS", *ratios, stock_casts, sum(reasons.values()), by_reason
+    return (
+        case,
+        stock,
+        "loads" if sound else "FAILS",
+        *ratios,
+        stock_casts,
+        sum(reasons.values()),
+        by_reason,
+    )
 
 
 @torch.no_grad()
@@ -62,7 +76,16 @@ def main():
             for mode in options.modes:
                 rows.append(measure(name, mode, dynamic, reference))
                 print(*rows[-1], file=sys.stderr)
-    headers = "case", "stock", "ours", "error / eager's", "with true rounding", "stock casts", "our casts", "by reason"
+    headers = (
+        "case",
+        "stock",
+        "ours",
+        "error / eager's",
+        "with true rounding",
+        "stock casts",
+        "our casts",
+        "by reason",
+    )
     show(headers, rows)
 
 

@@ -53,12 +53,19 @@ class FirstOutput(torch.nn.Module):
 def tokenize(name, texts=TEXTS, length=16):
     tokenizer = transformers.AutoTokenizer.from_pretrained(_TEXT_MODELS[name][1])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(texts, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+    batch = tokenizer(
+        texts, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+    )
     return batch.input_ids, batch.attention_mask
 
 
 def _tiny_decoder(kind, layers, **config):
-    sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    sizes = {
+        "vocab_size": 128,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 4,
+    }
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **sizes, **config)
     mask = torch.ones(2, 16, dtype=torch.int64)
     mask[1, 10:] = 0
@@ -69,17 +76,26 @@ def _tiny_decoder(kind, layers, **config):
 def _load(name, layers):
     if name in _TEXT_MODELS:
         kind, repository, options = _TEXT_MODELS[name]
-        model = getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32, **options)
+        model = getattr(transformers, kind).from_pretrained(
+            repository, dtype=torch.float32, **options
+        )
         return model, tokenize(name)
     if name == "whisper-enc":
-        model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
+        model = transformers.WhisperModel.from_pretrained(
+            "openai/whisper-tiny", dtype=torch.float32
+        )
         return model.encoder, (0.5 * torch.randn(1, 80, 3000),)
     if name == "tiny-llama":
         return _tiny_decoder("llama", layers, num_key_value_heads=2, head_dim=16)
     if name == "tiny-mamba":
         return _tiny_decoder("mamba", layers, state_size=8)
     config = transformers.AutoConfig.for_model(
-        "convnext", image_size=32, num_stages=2, hidden_sizes=[16, 32], depths=[1, 1], layer_scale_init_value=0.5
+        "convnext",
+        image_size=32,
+        num_stages=2,
+        hidden_sizes=[16, 32],
+        depths=[1, 1],
+        layer_scale_init_value=0.5,
     )
     return transformers.AutoModel.from_config(config), (torch.randn(2, 3, 32, 32),)
 

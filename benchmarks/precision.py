@@ -43,7 +43,9 @@ def matmul_share_in_half(model, args):
 
 def ours(model, args, tolerance, _path):
     exported = torch.export.export(model, args)
-    lowered, seconds = timed(tdp.lower_precision, exported, torch.float16, [args], tolerance, progress=False)
+    lowered, seconds = timed(
+        tdp.lower_precision, exported, torch.float16, [args], tolerance, progress=False
+    )
     return tdp.export(lowered).model_proto, seconds
 
 
@@ -64,7 +66,13 @@ def modelopt(_model, args, _tolerance, path):
     names = [value.name for value in ir.load(path).graph.inputs]
     samples = path.with_suffix(".npz")
     np.savez(samples, **{name: arg.numpy() for name, arg in zip(names, args, strict=True)})
-    return timed(convert_to_mixed_precision, str(path), keep_io_types=True, calibration_data=str(samples), providers=["cpu"])
+    return timed(
+        convert_to_mixed_precision,
+        str(path),
+        keep_io_types=True,
+        calibration_data=str(samples),
+        providers=["cpu"],
+    )
 
 
 def compare(name, folder):
@@ -72,7 +80,9 @@ def compare(name, folder):
     unseen = models.tokenize(name, UNSEEN)
     path = Path(folder, f"{name}.onnx")
     stock_export(model, args, path, external_data=False)
-    peers = [peer for peer in (onnxconverter_common, modelopt) if importlib.util.find_spec(peer.__name__)]
+    peers = [
+        peer for peer in (onnxconverter_common, modelopt) if importlib.util.find_spec(peer.__name__)
+    ]
     for convert in (ours, model_half, *peers):
         proto, seconds = convert(model, args, TOLERANCES[name], path)
         converted = ir.from_proto(proto)
@@ -81,7 +91,15 @@ def compare(name, folder):
         errors = [relative_error(runner(*given)[0], model(*given)) for given in (args, unseen)]
         share = f"{matmul_share_in_half(converted, args):.1%}"
         size = proto.ByteSize() / path.stat().st_size
-        yield name, convert.__name__, *errors, share, size, len(tdp.explain(converted)), f"{seconds:.1f}"
+        yield (
+            name,
+            convert.__name__,
+            *errors,
+            share,
+            size,
+            len(tdp.explain(converted)),
+            f"{seconds:.1f}",
+        )
 
 
 @torch.no_grad()
@@ -91,7 +109,19 @@ def main():
     quiet()
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for name in parser.parse_args().names for row in compare(name, folder)]
-    show(("model", "tool", "error", "on unseen inputs", "matmul in half", "size", "casts", "seconds"), rows)
+    show(
+        (
+            "model",
+            "tool",
+            "error",
+            "on unseen inputs",
+            "matmul in half",
+            "size",
+            "casts",
+            "seconds",
+        ),
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ _logger = logging.getLogger(__name__)
 class Diagnostics:
     """Surrounds one export, and writes its report whether or not it succeeds."""
 
-    def __init__(self, folder: str | os.PathLike[str], verbose: bool, report: bool, profile: bool) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], verbose: bool, report: bool, profile: bool
+    ) -> None:
         self._folder, self._verbose, self._report = Path(folder), verbose, report
         self._profiler = cProfile.Profile() if profile else None
         self._stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S-%f")

@@ -17,6 +17,7 @@ from .diagnostics import Diagnostics
 from .onnx import files
 from .onnx.graphs import make_names_unique
 from .onnx.labels import record_example_sizes
+from .onnx.legalization import NEWEST_OPSET
 from .onnx.pipeline import finish_translation, legalized_copy
 from .onnx.targets import Target, as_target
 from .onnx.translations import TRANSLATIONS
@@ -80,9 +81,15 @@ def export(
     _check_arguments(model, dynamo, legacy_options)
     target = as_target(target)
     opset = opset_version or torch_internals.default_opset()
+    if not isinstance(opset, int) or not 7 <= opset <= NEWEST_OPSET:
+        raise ValueError(
+            f"The exporter cannot write opset_version={opset!r}. Use one from 18 to {NEWEST_OPSET}."
+        )
     translations = dict(custom_translation_table or {})
     selection = Selection(opmath)
-    policy = Policy(selection, rules_with(rules), decompositions_with(decompositions, opset), translations)
+    policy = Policy(
+        selection, rules_with(rules), decompositions_with(decompositions, opset), translations
+    )
     if isinstance(f, str | os.PathLike):
         require_writable(f)
 
@@ -93,13 +100,17 @@ def export(
     ):
         if not isinstance(model, ExportedProgram):
             call = call.completed(model, dynamic_axes)
-            model = torch_internals.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
+            model = torch_internals.capture(
+                model, call.args, call.kwargs, call.shapes, bool(verbose)
+            )
         diagnostics.captured(model, dump_exported_program)
         with torch_internals.autocast_disabled():  # Its casts are in the graph from here on.
             program = _translate(model, policy, opset, translations)
         diagnostics.say("Optimize and legalize the ONNX graph...")
         finish_translation(program.model, opset, optimize, target)
-        torch_internals.rename_onnx_interface(program, call.input_names, call.output_names, call.shapes)
+        torch_internals.rename_onnx_interface(
+            program, call.input_names, call.output_names, call.shapes
+        )
         make_names_unique(program.model)
         record_example_sizes(program.model, model)
         diagnostics.finished(program, verify)
@@ -138,7 +149,9 @@ def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> No
     if not dynamo:
         raise ValueError("export works on torch.export's graphs only. Leave out dynamo=False.")
     if not isinstance(model, torch.nn.Module | ExportedProgram):
-        raise TypeError(f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}.")
+        raise TypeError(
+            f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
     if isinstance(model, torch.nn.Module) and model.training:
         warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)
 
@@ -166,7 +179,12 @@ class _Call:
             args, kwargs = args[:-1], args[-1]
         if shapes is None and dynamic_axes is not None:
             shapes, args, kwargs = torch_internals.dynamic_axes_to_shapes(
-                model, args, kwargs, dynamic_axes=dynamic_axes, input_names=inputs, output_names=set(outputs or ())
+                model,
+                args,
+                kwargs,
+                dynamic_axes=dynamic_axes,
+                input_names=inputs,
+                output_names=set(outputs or ()),
             )
         return _Call(args, kwargs, shapes, inputs, outputs)
 

@@ -62,27 +62,37 @@ def lower_precision(
     _check_arguments(exported, dtype, tolerance)
     pins = Selection(keep_float32 or False, "keep_float32")
     steps = Progress(progress, delay=2.0)
-    program = _prepared(exported)
+    with TRACING_LOCK:
+        program = _prepared(exported)
     draft = Draft(program)
 
     ranges, measured = Ranges(), []
     for number, sample in enumerate(samples):
         steps.step(f"Measuring value ranges on sample {number}")
-        inputs = checked_inputs(program, *_as_call(program, sample), f"The inputs of sample {number}")
+        inputs = checked_inputs(
+            program, *_as_call(program, sample), f"The inputs of sample {number}"
+        )
         measured.append(Sample(inputs, measure(draft, inputs, ranges, f"sample {number}")))
     if not measured:
         raise ValueError("lower_precision got no samples. Give at least one tuple of real inputs.")
 
     candidates = find_candidates(draft, dtype)
-    pinned = [node for node in draft.root.graph.nodes if _is_pinned(node, pins) and node in candidates]
+    pinned = [
+        node for node in draft.root.graph.nodes if _is_pinned(node, pins) and node in candidates
+    ]
     pins.warn_about_unmatched()
-    kept = find_hazards(draft, candidates, ranges, dtype) | dict.fromkeys(pinned, "keep_float32 selects it")
+    kept = find_hazards(draft, candidates, ranges, dtype) | dict.fromkeys(
+        pinned, "keep_float32 selects it"
+    )
     search = Search(draft, candidates, kept, measured, dtype, lower_io, steps)
     goal = _AIM * tolerance
     while True:
         search.reach(goal, tolerance)
-        lowered = _lowered(program, candidates, search, dtype, lower_io)
-        if search.error <= _TRUST_SIMULATION_BELOW * tolerance or not importlib.util.find_spec("onnxruntime"):
+        with TRACING_LOCK:
+            lowered = _lowered(program, candidates, search, dtype, lower_io)
+        if search.error <= _TRUST_SIMULATION_BELOW * tolerance or not importlib.util.find_spec(
+            "onnxruntime"
+        ):
             return lowered
         steps.step("Checking the exported ONNX graph")
         error = _onnx_error(lowered, measured)
@@ -96,9 +106,13 @@ def lower_precision(
 def _check_arguments(exported: ExportedProgram, dtype: torch.dtype, tolerance: float) -> None:
     require_program(exported, "lower_precision")
     if dtype not in HALVES:
-        raise ValueError(f"lower_precision lowers to torch.float16 or torch.bfloat16, not {dtype!r}.")
+        raise ValueError(
+            f"lower_precision lowers to torch.float16 or torch.bfloat16, not {dtype!r}."
+        )
     if not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be a relative error above 0, such as 1e-2, not {tolerance!r}.")
+        raise ValueError(
+            f"tolerance must be a relative error above 0, such as 1e-2, not {tolerance!r}."
+        )
     if not any(dtype_of(node) == torch.float32 for node in exported.graph.nodes):
         raise ValueError("The program has no float32 value to lower. Export the model in float32.")
 
@@ -111,7 +125,7 @@ def _prepared(exported: ExportedProgram) -> ExportedProgram:
     """Promoted, functional and flat."""
     draft = promoted_draft(exported, _promotion_only())
     if draft.has_mutation:
-        with TRACING_LOCK, autocast_disabled():
+        with autocast_disabled():
             draft = promoted_draft(draft.finish().run_decompositions({}), _promotion_only())
     open_up(draft)
     remove_redundant_casts(draft)
@@ -128,14 +142,22 @@ def _as_call(program: ExportedProgram, sample: Any) -> tuple[Sequence[Any], dict
     if not keywords.num_children:
         return sample, {}
     if sample and isinstance(sample[-1], dict) and set(sample[-1]) == set(keywords.context):
-        is_pair = len(sample) == 2 and isinstance(sample[0], tuple) and len(sample[0]) == args.num_children
+        is_pair = (
+            len(sample) == 2
+            and isinstance(sample[0], tuple)
+            and len(sample[0]) == args.num_children
+        )
         return sample[0] if is_pair else sample[:-1], sample[-1]
-    return sample[: args.num_children], dict(zip(keywords.context, sample[args.num_children :], strict=False))
+    return sample[: args.num_children], dict(
+        zip(keywords.context, sample[args.num_children :], strict=False)
+    )
 
 
 def _is_pinned(node: torch.fx.Node, pins: Selection) -> bool:
     op = op_of(node)
-    return pins.covers(module_stack(node)) | (op is not None and pins.names_op(op, ancestor_ops(node)))
+    return pins.covers(module_stack(node)) | (
+        op is not None and pins.names_op(op, ancestor_ops(node))
+    )
 
 
 def _lowered(
@@ -165,21 +187,33 @@ def _onnx_error(lowered: ExportedProgram, samples: Sequence[Sample]) -> float:
     from .onnx.runner import StrictRunner
 
     runner = StrictRunner(export(lowered).model)
-    placeholders = zip(lowered.graph.find_nodes(op="placeholder"), lowered.graph_signature.input_specs, strict=True)
-    dtypes = {i: dtype_of(node) for i, (node, spec) in enumerate(placeholders) if spec.kind == InputKind.USER_INPUT}
+    placeholders = zip(
+        lowered.graph.find_nodes(op="placeholder"), lowered.graph_signature.input_specs, strict=True
+    )
+    dtypes = {
+        i: dtype_of(node)
+        for i, (node, spec) in enumerate(placeholders)
+        if spec.kind == InputKind.USER_INPUT
+    }
     errors = []
     for sample in samples:
-        given = [sample.inputs[i].to(dtype) if dtype else sample.inputs[i] for i, dtype in dtypes.items()]
+        given = [
+            sample.inputs[i].to(dtype) if dtype else sample.inputs[i] for i, dtype in dtypes.items()
+        ]
         outputs = runner(*(given if len(given) == len(runner.inputs) else tensors_in(given)))
         results = zip(outputs, _tensor_outputs(lowered), strict=True)
-        errors.append(worst_error([output for output, is_tensor in results if is_tensor], sample.outputs))
+        errors.append(
+            worst_error([output for output, is_tensor in results if is_tensor], sample.outputs)
+        )
     return max(errors)
 
 
 def _tensor_outputs(program: ExportedProgram) -> list[bool]:
     """For each output of the ONNX graph, whether it is a tensor in PyTorch and not a size."""
     names = set(program.graph_signature.user_outputs)
-    outputs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    outputs = zip(
+        program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True
+    )
     return [
         dtype_of(node) is not None
         for node, spec in outputs

@@ -67,13 +67,13 @@ def module_stack(node: fx.Node) -> list[tuple[str, Any]]:
 def origin_of(node: fx.Node) -> Origin:
     stack = module_stack(node)
     op = node.meta.get("custom", {}).get(OP_KEY) or str(node.target)
-    return Origin(
-        op, stack[-1][0] if stack else "", source_line(node.meta.get("stack_trace"))
-    )
+    return Origin(op, stack[-1][0] if stack else "", source_line(node.meta.get("stack_trace")))
 
 
 def ancestor_ops(node: fx.Node) -> Iterator[str]:
     """The ops that ``node`` was decomposed from, nearest first."""
+    if served := node.meta.get("custom", {}).get(OP_KEY):
+        yield served
     sources = node.meta.get("from_node")
     while sources:
         yield str(sources[0].target)
@@ -129,6 +129,10 @@ def reason_of(node: fx.Node) -> Reason:
     called = node.meta["torch_fn"][1].split(".")[1]
     if called in _CAST_METHODS:
         return "model"
-    if called.strip("_").startswith(_AUTOCAST_METHODS) and dtype_of(node.args[0]) == torch.float32:
+    # Decomposing an autocast region forgets which call made each of its nodes.
+    is_region = called == "wrap_with_autocast"
+    callers = [str(user.target).partition(".")[2] for user in node.users] if is_region else [called]
+    is_narrowing = dtype_of(node.args[0]) == torch.float32
+    if is_narrowing and any(name.strip("_").startswith(_AUTOCAST_METHODS) for name in callers):
         return "autocast"
-    return "lowering"
+    return "model" if is_region else "lowering"

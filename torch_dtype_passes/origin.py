@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 
-_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?')
+_FRAME = re.compile(
+    r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?'
+)
 _TORCH_FILE = re.compile(r"[/\\]torch[/\\]")
 
 

@@ -15,7 +15,7 @@ from .passes.stock_exporter import shield_from_stock_exporter
 from .rules.opmath import Opmath, Selection
 from .rules.rule import Rule
 from .rules.table import rules_with
-from .torch_internals import OpOverload
+from .torch_internals import TRACING_LOCK, OpOverload
 
 
 def promote_types(
@@ -39,10 +39,12 @@ def promote_types(
     """
     require_program(exported, "promote_types")
     policy = Policy(Selection(opmath), rules_with(rules), decompositions_with(decompositions))
-    draft = promoted_draft(exported, policy)
-    shield_from_stock_exporter(draft)
+    with TRACING_LOCK:
+        draft = promoted_draft(exported, policy)
+        shield_from_stock_exporter(draft)
+        promoted = draft.finish()
     policy.selection.warn_about_unmatched()
-    return draft.finish()
+    return promoted
 
 
 def promoted_draft(exported: ExportedProgram, policy: Policy) -> Draft:

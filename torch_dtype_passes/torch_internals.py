@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 TESTED_VERSIONS = "2.13 to 2.16"
 _EXPORTER = "torch.onnx._internal.exporter"
 
-# Tracing and fake tensors keep state in process-wide variables.
+# Tracing keeps state in process-wide variables, and while one thread computes with fake tensors,
+# they tell every other thread that their device is "meta".
 TRACING_LOCK = threading.RLock()
 
 
@@ -88,7 +89,7 @@ def autocast_disabled() -> contextlib.AbstractContextManager[None]:
 # Fake tensors and symbolic numbers
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, _FakeTensor)
 
 
@@ -175,8 +176,9 @@ def default_opset() -> int:
     return int(_private("torch.onnx._constants", "ONNX_DEFAULT_OPSET"))
 
 
-@functools.cache
-def _stock_registry(opset: int) -> Any:
+@functools.lru_cache(maxsize=16)
+def _stock_registry(opset: int, _known_ops: int) -> Any:
+    """Slow to build. It holds only ops that exist, so a later import of more ops outdates it."""
     oldest = _private(f"{_EXPORTER}._constants", "TORCHLIB_OPSET")
     registry = _private(f"{_EXPORTER}._registration", "ONNXRegistry")
     return registry.from_torchlib(opset_version=max(opset, oldest))
@@ -184,7 +186,7 @@ def _stock_registry(opset: int) -> Any:
 
 def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
     """The exporter's op registry, with ``translations`` ahead of its own."""
-    stock = _stock_registry(opset)
+    stock = _stock_registry(opset, len(_private("torch._C", "_dispatch_get_all_op_names")()))
     registry = type(stock)()
     registry._opset_version = stock.opset_version
     registry.functions = {op: list(functions) for op, functions in stock.functions.items()}

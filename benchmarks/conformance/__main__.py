@@ -51,7 +51,9 @@ class Worker:
 
     def _start(self):
         self.connection, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.Process(target=_work, args=(theirs, self.seed, self.paths), daemon=True)
+        self.process = multiprocessing.Process(
+            target=_work, args=(theirs, self.seed, self.paths), daemon=True
+        )
         self.process.start()
         theirs.close()
 
@@ -93,7 +95,9 @@ def sweep(seed, calls, paths, jobs):
 
 def summarize(records, paths, console):
     judged = [record for record in records if record["verdicts"]]
-    table = Table("path", *STAGES, title=f"{len(judged)} calls, {len(records) - len(judged)} set aside")
+    table = Table(
+        "path", *STAGES, title=f"{len(judged)} calls, {len(records) - len(judged)} set aside"
+    )
     for path in paths:
         counts = collections.Counter(record["verdicts"][path][0] for record in judged)
         table.add_row(path, *(str(counts[stage]) for stage in STAGES))
@@ -113,8 +117,12 @@ def main():
     parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--no-drop-in", action="store_true")
-    parser.add_argument("--replay", type=int, nargs="+", metavar="INDEX", help="judge these, in this process")
-    parser.add_argument("--log", type=argparse.FileType("w"), help="write each record as a line of JSON")
+    parser.add_argument(
+        "--replay", type=int, nargs="+", metavar="INDEX", help="judge these, in this process"
+    )
+    parser.add_argument(
+        "--log", type=argparse.FileType("w"), help="write each record as a line of JSON"
+    )
     options = parser.parse_args()
     paths = [path for path in PATHS if not (options.no_drop_in and path == "drop-in")]
 
@@ -122,7 +130,9 @@ def main():
         _prepare()
         for index in options.replay:
             call = draw(options.seed, index)
-            print(f"#{index} {call}", *(f"  {path}: {judge(call, path)}" for path in paths), sep="\n")
+            print(
+                f"#{index} {call}", *(f"  {path}: {judge(call, path)}" for path in paths), sep="\n"
+            )
         return 0
     records = []
     with Progress(console=Console(stderr=True)) as progress:

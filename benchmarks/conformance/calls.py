@@ -38,7 +38,9 @@ class Call:
 
     def __call__(self, *tensors):
         remaining = iter(tensors)
-        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs))
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs)
+        )
         return self.function(*args, **kwargs)
 
     def converted(self, convert):
@@ -66,7 +68,9 @@ def _families():
     functional = [op for op in ops if op.name.startswith("nn.functional.")]
     along = [op for op in ops if op.name in ALONG_DIM.split() and not op.variant_test_name]
     along += [op for op in ops if op.variant_test_name == "reduction_with_dim"]
-    reductions = [op for op in ops if isinstance(op, opinfo.ReductionOpInfo) and "masked" not in op.name]
+    reductions = [
+        op for op in ops if isinstance(op, opinfo.ReductionOpInfo) and "masked" not in op.name
+    ]
     return [
         (30, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
         (10, _n_ary, [op for op in ops if op.name in N_ARY]),
@@ -93,8 +97,12 @@ def _tensor(rng, dtype, shape=(4, 4), domain=(None, None), nonzero=False):
 def _operand(rng, *, scalar, nonzero=False, dtype=None):
     kind = rng.choice(["tensor", "tensor", "0-dim", "scalar" if scalar else "tensor"])
     if kind != "scalar":
-        return _tensor(rng, dtype or rng.choice(DTYPES), (4, 4) if kind == "tensor" else (), nonzero=nonzero)
-    return rng.choice([True, rng.choice([-3, 2, 3, 7]), rng.uniform(-9, 9), rng.choice([0.1, 1e5, 1e-8])])
+        return _tensor(
+            rng, dtype or rng.choice(DTYPES), (4, 4) if kind == "tensor" else (), nonzero=nonzero
+        )
+    return rng.choice(
+        [True, rng.choice([-3, 2, 3, 7]), rng.uniform(-9, 9), rng.choice([0.1, 1e5, 1e-8])]
+    )
 
 
 def _binary(rng, op):
@@ -107,7 +115,9 @@ def _binary(rng, op):
         kwargs["alpha"] = rng.choice([2, 0.3])
     if op.inplace_variant and rng.random() < 0.2:
         in_place = op.inplace_variant
-        return Call(f"{op.name}_", lambda a, b, **k: in_place(a.clone(), b, **k), (first, second), kwargs)
+        return Call(
+            f"{op.name}_", lambda a, b, **k: in_place(a.clone(), b, **k), (first, second), kwargs
+        )
     return Call(op.name, op.op, (first, second), kwargs)
 
 
@@ -115,16 +125,22 @@ def _n_ary(rng, op):
     mask = torch.rand(4, 4) < 0.5
     if op.name.endswith(("cat", "stack")):
         shape = rng.choice([(4, 4), (4,), ()])
-        return Call(op.name, op.op, ([_tensor(rng, rng.choice(DTYPES), shape) for _ in range(3)],), {})
+        return Call(
+            op.name, op.op, ([_tensor(rng, rng.choice(DTYPES), shape) for _ in range(3)],), {}
+        )
     shared = rng.choice(DTYPES) if op.name == "lerp" else None
     shape = (4,) if op.name == "outer" else (4, 4)
     first = _tensor(rng, shared or rng.choice(DTYPES), shape)
-    rest = [_operand(rng, scalar=True, nonzero=True, dtype=shared) for _ in range(N_ARY[op.name] - 1)]
+    rest = [
+        _operand(rng, scalar=True, nonzero=True, dtype=shared) for _ in range(N_ARY[op.name] - 1)
+    ]
     if op.name == "outer":
         rest = [_tensor(rng, rng.choice(DTYPES), shape)]
     if op.name in ("where", "masked_fill"):
         return Call(op.name, op.op, (first, mask, *rest), {})
-    kwargs = {"value": rng.choice([2, 0.3])} if op.name.startswith("addc") and rng.random() < 0.5 else {}
+    kwargs = (
+        {"value": rng.choice([2, 0.3])} if op.name.startswith("addc") and rng.random() < 0.5 else {}
+    )
     return Call(op.name, op.op, (first, *rest), kwargs)
 
 
@@ -147,7 +163,9 @@ def _functional(rng, op):
     sample = rng.choice(list(op.sample_inputs("cpu", rng.choice(HALVES), set_seed=False)))
     if sample.kwargs.get("dropout_p"):
         raise ValueError("the result is random")
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, ((sample.input, *sample.args), dict(sample.kwargs)))
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, torch.clone, ((sample.input, *sample.args), dict(sample.kwargs))
+    )
     return Call(op.name.replace("nn.functional", "F"), op.op, args, kwargs)
 
 

@@ -14,7 +14,12 @@ from .calls import FLOATS, HALVES
 TARGET = "onnxruntime-cpu"
 SILENTLY_WRONG = ("dtype", "value")
 # A value may be off by this share of itself, plus this share of its output's typical size.
-TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3.2e-2, torch.float32: 1e-5, torch.float64: 1e-11}
+TOLERANCES = {
+    torch.float16: 4e-3,
+    torch.bfloat16: 3.2e-2,
+    torch.float32: 1e-5,
+    torch.float64: 1e-11,
+}
 
 
 class Wrapper(torch.nn.Module):
@@ -72,7 +77,10 @@ def _conditioning(call, precise):
     wide = call.converted(lambda d: torch.float64 if d.is_floating_point else d)
     noise = torch.finfo(halves[0]).eps / 2
     for _ in range(8):
-        moved = [t * (1 + noise * torch.randn_like(t).sign()) if t.is_floating_point() else t for t in wide.tensors]
+        moved = [
+            t * (1 + noise * torch.randn_like(t).sign()) if t.is_floating_point() else t
+            for t in wide.tensors
+        ]
         with contextlib.suppress(Exception):
             for most, value, exact in zip(spread, Wrapper(wide)(*moved), precise, strict=True):
                 torch.maximum(most, (value - exact).abs().nan_to_num(0, 0, 0), out=most)
@@ -91,9 +99,17 @@ def mismatch(got, want, precise, conditioning=0):
         own = (want - precise).abs().nan_to_num(0, 0, 0) + conditioning
         is_half = tolerance > 1e-3
         slack = tolerance * (want.abs() + typical) + (2 * own + 1.2e-7 if is_half else 0)
-        right = (got == want) | (got.isnan() & want.isnan()) | (want.isfinite() & ((got - want).abs() <= slack))
+        right = (
+            (got == want)
+            | (got.isnan() & want.isnan())
+            | (want.isfinite() & ((got - want).abs() <= slack))
+        )
         if is_half:  # Being nearer to the truth than eager is, where eager overflows, is no fault.
-            right |= ~want.isfinite() & precise.isfinite() & ((got - precise).abs() <= tolerance * precise.abs())
+            right |= (
+                ~want.isfinite()
+                & precise.isfinite()
+                & ((got - precise).abs() <= tolerance * precise.abs())
+            )
     else:
         right = got == want
     if right.all():
@@ -129,7 +145,11 @@ def judge(call, path):
             return "dtype", f"got {got}, eager {want}"
         for values in zip(outputs, eager, precise, conditioning, strict=True):
             # Plain onnxruntime skips the rounding of a half intermediate, so it may be exact.
-            is_exact = outputs is not runs[-1] and values[0].dtype in FLOATS and not mismatch(values[0], values[2].to(values[0].dtype), values[2])
+            is_exact = (
+                outputs is not runs[-1]
+                and values[0].dtype in FLOATS
+                and not mismatch(values[0], values[2].to(values[0].dtype), values[2])
+            )
             if not is_exact and (detail := mismatch(*values)):
                 return "value", detail
     return "pass", ""

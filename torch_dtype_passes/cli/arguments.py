@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-_TRUST = "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
+_TRUST = (
+    "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
+)
 _EXIT_CODES = "Exit codes: 0 fine, 1 verification failed, 2 bad input."
 
 
@@ -16,9 +18,13 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", epilog=_TRUST)
+        sub = commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", epilog=_TRUST
+        )
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
-        sub.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one HTML file")
+        sub.add_argument(
+            "--html", type=Path, metavar="FILE", help="also write the report as one HTML file"
+        )
         sub.add_argument("--debug", action="store_true", help="show tracebacks and torch's logs")
         return sub
 
@@ -30,8 +36,12 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", "run an ONNX file with true half rounding, against eager")
     verify.add_argument("program", type=Path, help="the .pt2 file")
     verify.add_argument("onnx", type=Path, help="the .onnx file")
-    verify.add_argument("--inputs", type=Path, metavar="NPZ", help="default: the saved example inputs")
-    verify.add_argument("--tolerance", type=float, help="relative L2 error; default: about eager's own")
+    verify.add_argument(
+        "--inputs", type=Path, metavar="NPZ", help="default: the saved example inputs"
+    )
+    verify.add_argument(
+        "--tolerance", type=float, help="relative L2 error; default: about eager's own"
+    )
     return parser
 
 
@@ -39,20 +49,54 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     export.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="ONNX")
     export.add_argument("--opset", type=int, help="default: the exporter's")
-    export.add_argument("--target", default="onnx", choices=["onnx", "onnxruntime-cpu", "onnxruntime-cuda"])
-    export.add_argument("--allow-narrowing", action="store_true", help="if the target has no exact way to run an op")
-    export.add_argument("--external-data", action="store_true", help="store weights in ONNX.data; automatic above 1.5 GB")
+    export.add_argument(
+        "--target", default="onnx", choices=["onnx", "onnxruntime-cpu", "onnxruntime-cuda"]
+    )
+    export.add_argument(
+        "--allow-narrowing", action="store_true", help="if the target has no exact way to run an op"
+    )
+    export.add_argument(
+        "--external-data",
+        action="store_true",
+        help="store weights in ONNX.data; automatic above 1.5 GB",
+    )
 
     opmath = export.add_argument_group("computing half ops in float32")
     opmath.add_argument("--opmath", action="store_true", help="all of them")
-    opmath.add_argument("--opmath-op", action="append", default=[], metavar="OP", help="such as aten.tanh; repeatable")
-    opmath.add_argument("--opmath-module", action="append", default=[], metavar="PATTERN", help="such as 'layers.*.norm'; repeatable")
-    opmath.add_argument("--no-safety", action="store_true", help="do not widen even where half is wrong")
+    opmath.add_argument(
+        "--opmath-op",
+        action="append",
+        default=[],
+        metavar="OP",
+        help="such as aten.tanh; repeatable",
+    )
+    opmath.add_argument(
+        "--opmath-module",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="such as 'layers.*.norm'; repeatable",
+    )
+    opmath.add_argument(
+        "--no-safety", action="store_true", help="do not widen even where half is wrong"
+    )
 
     lowering = export.add_argument_group("lowering a float32 model")
     lowering.add_argument("--lower-precision", choices=["float16", "bfloat16"])
-    lowering.add_argument("--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs")
+    lowering.add_argument(
+        "--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs"
+    )
     lowering.add_argument("--tolerance", type=float, help="relative L2 error; default: 0.01")
-    lowering.add_argument("--keep-op", action="append", default=[], metavar="OP", help="keep in float32; repeatable")
-    lowering.add_argument("--keep-module", action="append", default=[], metavar="PATTERN", help="keep in float32; repeatable")
-    lowering.add_argument("--lower-io", action="store_true", help="make inputs and outputs half too")
+    lowering.add_argument(
+        "--keep-op", action="append", default=[], metavar="OP", help="keep in float32; repeatable"
+    )
+    lowering.add_argument(
+        "--keep-module",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="keep in float32; repeatable",
+    )
+    lowering.add_argument(
+        "--lower-io", action="store_true", help="make inputs and outputs half too"
+    )

@@ -26,7 +26,9 @@ def export(options: Namespace) -> int:
     program = _lowered(load_program(options.program), options)
     steps = Progress(True)
     steps.step("Exporting")
-    onnx_program = exporting.export(program, opmath=opmath, target=target, opset_version=options.opset)
+    onnx_program = exporting.export(
+        program, opmath=opmath, target=target, opset_version=options.opset
+    )
     report = casts.explain(onnx_program)
     if options.html:
         report.to_html(options.html)
@@ -40,7 +42,10 @@ def export(options: Namespace) -> int:
 
 def explain(options: Namespace) -> int:
     _check_destinations([options.html], [options.file])
-    _show(casts.explain(load_program(options.file) if is_archive(options.file) else options.file), options)
+    _show(
+        casts.explain(load_program(options.file) if is_archive(options.file) else options.file),
+        options,
+    )
     return 0
 
 
@@ -48,7 +53,9 @@ def verify(options: Namespace) -> int:
     _check_destinations([options.html], [options.program, options.onnx, options.inputs])
     program = load_program(options.program)
     args, kwargs = load_inputs(options.inputs, program) if options.inputs else (None, None)
-    verdict = verification.verify(program, options.onnx, args, kwargs, tolerance=options.tolerance, progress=True)
+    verdict = verification.verify(
+        program, options.onnx, args, kwargs, tolerance=options.tolerance, progress=True
+    )
     _show(verdict, options)
     return 0 if verdict.ok else 1
 
@@ -64,7 +71,9 @@ def _check_destinations(destinations: list[Path | None], sources: list[Path | No
     for path in filter(None, destinations):
         require_writable(path)
         if path.resolve() in taken:
-            raise ValueError(f"Writing {path} would overwrite another file of this command. Choose another name.")
+            raise ValueError(
+                f"Writing {path} would overwrite another file of this command. Choose another name."
+            )
         taken.add(path.resolve())
 
 
@@ -73,7 +82,9 @@ def _ops(names: list[str]) -> list[Any]:
     for name in names:
         path = name.removeprefix("torch.ops.").split(".")
         try:
-            ops.append(functools.reduce(getattr, path if len(path) > 1 else ["aten", *path], torch.ops))
+            ops.append(
+                functools.reduce(getattr, path if len(path) > 1 else ["aten", *path], torch.ops)
+            )
         except AttributeError:
             raise ValueError(f"There is no op {name!r}. Give a name such as aten.tanh.") from None
     return ops
@@ -87,8 +98,16 @@ def _opmath(options: Namespace) -> bool | Opmath:
 
 def _lowered(program: ExportedProgram, options: Namespace) -> ExportedProgram:
     if not options.lower_precision:
-        if options.samples or options.tolerance or options.keep_op or options.keep_module or options.lower_io:
-            raise ValueError("--samples, --tolerance, --keep-* and --lower-io need --lower-precision.")
+        if (
+            options.samples
+            or options.tolerance
+            or options.keep_op
+            or options.keep_module
+            or options.lower_io
+        ):
+            raise ValueError(
+                "--samples, --tolerance, --keep-* and --lower-io need --lower-precision."
+            )
         return program
     calls = [load_inputs(path, program) for path in options.samples or ()]
     calls = calls or list(filter(None, [program.example_inputs]))

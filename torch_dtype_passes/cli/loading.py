@@ -21,7 +21,9 @@ def is_archive(path: Path) -> bool:
 def load_program(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is not a .pt2 file, or is truncated. Write it with torch.export.save.")
+            raise ValueError(
+                f"{path} is not a .pt2 file, or is truncated. Write it with torch.export.save."
+            )
         file.seek(0)
         try:
             return torch.export.load(file)
@@ -35,10 +37,14 @@ def load_program(path: Path) -> ExportedProgram:
 def load_inputs(path: Path, program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Args and kwargs from arrays that are named like the inputs, or ``arr_0``, ``arr_1``..."""
     arrays = _load_arrays(path)
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    specs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
     inputs = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
     # Export took the other inputs for constants.
-    names = [node.name for node in inputs if isinstance(node.meta["val"], torch.Tensor | torch.SymInt)]
+    names = [
+        node.name for node in inputs if isinstance(node.meta["val"], torch.Tensor | torch.SymInt)
+    ]
     positions = [f"arr_{i}" for i in range(len(names))]
     if arrays.keys() == set(positions):
         arrays = {name: arrays[position] for name, position in zip(names, positions, strict=True)}
@@ -60,7 +66,9 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
         try:
             return dict(np.load(file, allow_pickle=False).items())
         except (AttributeError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{path} is not an .npz file of arrays, or is truncated. Write it with numpy.savez.") from error
+            raise ValueError(
+                f"{path} is not an .npz file of arrays, or is truncated. Write it with numpy.savez."
+            ) from error
 
 
 def _as_input(array: np.ndarray, dtype: torch.dtype | None) -> Any:

@@ -23,7 +23,9 @@ def threshold(x: Tensor, limit: float, value: float) -> Tensor:
     rounded = convert_number(limit, x.dtype)
     # Eager compares a half with the unrounded limit, which no half lies between.
     rounded_up = x.dtype in HALVES and rounded > convert_number(limit, torch.float32)
-    return torch.where(x < rounded if rounded_up else x <= rounded, convert_number(value, x.dtype), x)
+    return torch.where(
+        x < rounded if rounded_up else x <= rounded, convert_number(value, x.dtype), x
+    )
 
 
 @decomposes(aten.hardshrink, dtypes=FLOATS)

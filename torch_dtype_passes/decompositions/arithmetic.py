@@ -79,7 +79,9 @@ def _accumulate(x: Tensor, product: Tensor, beta: Operand, alpha: Operand) -> Te
     return scaled if beta == 0 else _coefficient(x, beta) + scaled
 
 
-@decomposes(aten.addmm.default, aten.addmv, aten.baddbmm.default, dtypes=DOUBLE, when=_has_coefficients)
+@decomposes(
+    aten.addmm.default, aten.addmv, aten.baddbmm.default, dtypes=DOUBLE, when=_has_coefficients
+)
 def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
     return _accumulate(x, torch.matmul(a, b), beta, alpha)
 

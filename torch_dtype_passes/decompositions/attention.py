@@ -10,10 +10,20 @@ from ..ops import aten
 from .registry import as_tensor, decomposes
 
 
-def narrow_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """An additive mask whose finite values stay finite in ``dtype``, even with a score added."""
-    floor = 0.75 * torch.finfo(dtype).min
-    return torch.where(mask == -math.inf, mask, mask.clamp(min=floor))
+def narrow_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """An additive mask that means the same once it is cast to ``dtype``, and its blind rows.
+
+    Softmax ignores a shift, so each row's top moves to zero. The rest is kept finite, with room
+    for a score to be added. In a blind row even the top is so low that eager's sum loses the
+    scores, and attends evenly: `blind_query` does that here.
+    """
+    top = mask.amax(-1, keepdim=True)
+    shifted = (mask - top).clamp(min=0.75 * torch.finfo(dtype).min)
+    return torch.where(mask == -math.inf, mask, shifted), top < -1e8
+
+
+def blind_query(query: Tensor, is_blind: Tensor) -> Tensor:
+    return torch.where(is_blind, 0, query)
 
 
 @decomposes(aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23)
@@ -40,7 +50,10 @@ def attention(
         bias = _additive(mask, query) if mask.dtype == torch.bool else mask
         # Eager gives zeros for a row with nothing to attend to. Finding those rows in the mask,
         # and not by the NaNs they would make, leaves a real overflow visible.
-        is_empty = bias.amax(-1, keepdim=True) == -math.inf
+        top = bias.amax(-1, keepdim=True)
+        is_empty = top == -math.inf
+        if mask.dtype == torch.float16:  # A whole row of -65,504 would overflow with its scores.
+            bias = bias - top
         scores = scores + torch.where(is_empty, 0, bias)
 
     weights = scores.softmax(-1)

@@ -1,9 +1,11 @@
 """Division that rounds, and its remainders, exact to the last digit."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS
+from ..lattice import FLOATS, HALVES
 from ..ops import aten
 from .registry import Operand, as_tensors, decomposes
 
@@ -22,7 +24,20 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     return torch.where(b == 0, a / b, torch.where(_opposes(rest, b), quotient - 1, quotient))
 
 
-@decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.divide.Tensor_mode, aten.divide.Scalar_mode)
+_WITH_MODE = (
+    aten.div.Tensor_mode,
+    aten.div.Scalar_mode,
+    aten.divide.Tensor_mode,
+    aten.divide.Scalar_mode,
+)
+
+
+def _truncates(arguments: Any) -> bool:
+    return bool(arguments["rounding_mode"] == "trunc")
+
+
+@decomposes(*_WITH_MODE)
+@decomposes(*_WITH_MODE, dtypes=HALVES, when=_truncates, rounds_each_step=True)
 def div(a: Operand, b: Operand, *, rounding_mode: str | None) -> Tensor:
     a, b = as_tensors(a, b)
     if rounding_mode is None:

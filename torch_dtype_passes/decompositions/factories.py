@@ -51,5 +51,7 @@ def arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tenso
 
 
 @decomposes(aten.linspace.default, dtypes=NOT_FLOAT32)
-def linspace(start: Operand, end: Operand, steps: int, *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+def linspace(
+    start: Operand, end: Operand, steps: int, *, dtype: torch.dtype, device: Any, **_: Any
+) -> Tensor:
     return _ramp(start, (end - start) / torch.sym_max(steps - 1, 1), steps, dtype, device)

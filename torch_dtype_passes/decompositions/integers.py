@@ -17,7 +17,9 @@ def add(a: Operand, b: Operand, alpha: Operand) -> Tensor:
     return torch.logical_or(a, b if alpha else torch.zeros_like(b))
 
 
-@decomposes(aten.floor, aten.ceil, aten.round, aten.trunc, aten.fix, aten.nan_to_num, dtypes=INTEGRAL)
+@decomposes(
+    aten.floor, aten.ceil, aten.round, aten.trunc, aten.fix, aten.nan_to_num, dtypes=INTEGRAL
+)
 def unchanged(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.clone()
 
@@ -87,7 +89,11 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, **_: Any) -> 
     while (length := x.shape[dim]) > 1:
         half = length // 2
         product = aten.slice(x, dim, 0, half) * aten.slice(x, dim, half, 2 * half)
-        x = torch.cat([product, aten.slice(x, dim, 2 * half, length)], dim) if length % 2 else product
+        x = (
+            torch.cat([product, aten.slice(x, dim, 2 * half, length)], dim)
+            if length % 2
+            else product
+        )
     return (x if keepdim else x.squeeze(dim)).clone()
 
 
@@ -99,7 +105,9 @@ def _by_amount(
     if isinstance(amount, int) and 0 <= amount < bits:
         return shifted(x, as_tensor(convert_number(1 << amount, x.dtype), x))
     in_range = torch.logical_and(count >= 0, count < bits)
-    return torch.where(in_range, shifted(x, torch.pow(2, count.clamp(0, bits - 1))), overshifted)
+    return torch.where(
+        in_range, shifted(x, torch.pow(2, torch.bitwise_and(count, bits - 1))), overshifted
+    )
 
 
 # ONNX shifts only unsigned types, and leaves a shift by the whole width undefined.

@@ -1,5 +1,7 @@
 """Losses, in the dtype of their operands."""
 
+import math
+
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -48,7 +50,9 @@ def soft_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
 
 
 @decomposes(aten.binary_cross_entropy, dtypes=FLOATS)
-def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+def binary_cross_entropy(
+    p: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
     log_p, log_q = p.log().clamp(min=-100), (-p).log1p().clamp(min=-100)
     return _reduce((target - 1) * log_q - target * log_p, reduction, weight)
 
@@ -59,3 +63,21 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     positive = target if pos_weight is None else target * pos_weight
     return _reduce((target - 1) * logsigmoid(-x) - positive * logsigmoid(x), reduction, weight)
+
+
+@decomposes(aten.margin_ranking_loss)
+def margin_ranking_loss(
+    a: Tensor, b: Tensor, target: Tensor, margin: float, reduction: int
+) -> Tensor:
+    return _reduce((-target * (a - b) + margin).clamp_min(0), reduction)
+
+
+@decomposes(aten.poisson_nll_loss)
+def poisson_nll_loss(
+    x: Tensor, target: Tensor, is_log: bool, full: bool, eps: float, reduction: int
+) -> Tensor:
+    loss = x.exp() - target * x if is_log else x - target * (x + eps).log()
+    if full:
+        stirling = target * target.log() - target + (target * math.tau).log() * 0.5
+        loss = (loss + stirling.masked_fill(target <= 1, 0)).to(loss.dtype)
+    return _reduce(loss, reduction)

@@ -29,7 +29,12 @@ def _is_training(arguments: Any) -> bool:
 
 @decomposes(aten._native_batch_norm_legit.no_stats, dtypes=FLOATS, when=_is_training)
 def batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, _training: bool, _momentum: float, eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    _training: bool,
+    _momentum: float,
+    eps: float,
 ) -> tuple[Tensor, ...]:
     per_channel = [-1, *[1] * (x.ndim - 2)]
     variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)

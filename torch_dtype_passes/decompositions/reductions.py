@@ -19,7 +19,9 @@ def _dims(x: Tensor, dim: Dims) -> list[int]:
 
 
 @decomposes(aten.var_mean.correction, dtypes=FLOATS)
-def var_mean(x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+def var_mean(
+    x: Tensor, dim: Dims, *, correction: float | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
     dims = _dims(x, dim) if x.ndim else []
     correction = 1 if correction is None else correction
 
@@ -85,7 +87,9 @@ def vector_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> 
 
 
 @decomposes(aten.norm, dtypes=FLOATS)
-def norm(x: Tensor, order: float | None, dim: Dims = None, keepdim: bool = False, **_: Any) -> Tensor:
+def norm(
+    x: Tensor, order: float | None, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> Tensor:
     return torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim)
 
 

@@ -26,6 +26,9 @@ class Decomposition:
     when: Callable[[Mapping[str, Any]], bool] | None = None
     # The opset that has the op itself. Only `export` knows the opset, so only it decomposes these.
     whole_from: int | None = None
+    # Eager's answer needs each half result rounded, and runtimes skip roundings unless casts spell
+    # them out. So each op widens for safety on its own.
+    rounds_each_step: bool = False
 
     @property
     def covers_floats(self) -> bool:
@@ -52,11 +55,12 @@ def decomposes(
     dtypes: Collection[torch.dtype] = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,
     whole_from: int | None = None,
+    rounds_each_step: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``."""
 
     def register(function: Function) -> Function:
-        entry = Decomposition(function, dtypes, when, whole_from)
+        entry = Decomposition(function, dtypes, when, whole_from, rounds_each_step)
         for op in (overload for given in ops for overload in overloads(given)):
             if not written_arguments(op):
                 _BUILT_IN[op] = (*_BUILT_IN.get(op, ()), entry)

@@ -18,7 +18,13 @@ def isin(elements: Operand, candidates: Operand, *, invert: bool, **_: Any) -> T
 
 @decomposes(aten.searchsorted)
 def searchsorted(
-    boundaries: Tensor, values: Operand, *, out_int32: bool, right: bool, side: str | None = None, **_: Any
+    boundaries: Tensor,
+    values: Operand,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    **_: Any,
 ) -> Tensor:
     # A count does not depend on the order, so `sorter` changes nothing.
     boundaries, values = as_tensors(boundaries, values)

@@ -68,7 +68,9 @@ def _decompose(
     result = entry(op, _converted(arguments, plan))
     if isinstance(result, torch.Tensor):
         return _cast(result, plan.results[0], plan.reason)
-    return tuple(_cast(r, dtype, plan.reason) for r, dtype in zip(result, plan.results, strict=True))
+    return tuple(
+        _cast(r, dtype, plan.reason) for r, dtype in zip(result, plan.results, strict=True)
+    )
 
 
 def _converted(arguments: dict[str, Any], plan: Plan) -> dict[str, Any]:

@@ -99,7 +99,8 @@ def remove_stock_upcasts(model: ir.Model) -> None:
         half, result = halves.pop(), node.outputs[0]
         numbers = {i: _converted_number(v, half) for i, v in floats if i not in sources}
         is_exact = all(
-            number is not None and number.astype(np.float32) == constant_of(operand(node, i)).numpy()
+            number is not None
+            and number.astype(np.float32) == constant_of(operand(node, i)).numpy()
             for i, number in numbers.items()
         )
         returns_to_half = not result.is_graph_output() and all(

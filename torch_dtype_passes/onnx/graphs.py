@@ -121,6 +121,8 @@ def _new_cast(value: ir.Value, dtype: DataType, reason: Reason, serves: ir.Node)
     cast = new_node("Cast", [value], serves, dtype, to=int(dtype))
     cast.metadata_props[REASON_KEY] = reason
     cast.outputs[0].shape = value.shape
+    if dtype == DataType.FLOAT8E5M2:  # Its infinities must come back as they were.
+        cast.attributes["saturate"] = ir.AttrInt64("saturate", 0)
     return cast
 
 

@@ -45,7 +45,9 @@ def infer_graph(graph: ir.Graph, opset: int) -> None:
             results = subgraphs[0].outputs[-len(node.outputs) :]
             for value, result in zip(node.outputs, results, strict=False):
                 if value.type is None and result.type is not None:
-                    value.type = ir.SequenceType(result.type) if is_op(node, "SequenceMap") else result.type
+                    value.type = (
+                        ir.SequenceType(result.type) if is_op(node, "SequenceMap") else result.type
+                    )
             continue
         if is_op(node, "CastLike") and (dtype := operand(node, 1).dtype) is not None:
             node.op_type = "Cast"

@@ -90,7 +90,9 @@ def _plan_graph(graph: ir.Graph, backend: Backend) -> dict[ir.Node, Binding]:
     return plans
 
 
-def _refusal(node: ir.Node, signature: Signature, backend: Backend, narrowed: Binding | None) -> DtypeError:
+def _refusal(
+    node: ir.Node, signature: Signature, backend: Backend, narrowed: Binding | None
+) -> DtypeError:
     binding, base = signature.binding(node), backend.target.base
     dtypes = " and ".join(dict.fromkeys(name_of(dtype) for dtype in binding.values()))
     problem = f"the target {base!r} has no exact way to run {node.op_type} in {dtypes} at opset {backend.opset}"
@@ -107,7 +109,11 @@ def _refusal(node: ir.Node, signature: Signature, backend: Backend, narrowed: Bi
 def _opset_that_runs(node: ir.Node, binding: Binding, backends: list[Backend]) -> int | None:
     for backend in backends:
         signature = signature_of(node, backend.opset)
-        if signature and binding.keys() <= signature.allowed.keys() and backend.runs(node, signature, binding):
+        if (
+            signature
+            and binding.keys() <= signature.allowed.keys()
+            and backend.runs(node, signature, binding)
+        ):
             return backend.opset
     return None
 
@@ -128,7 +134,9 @@ def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
                 cast_result(value, DataType.FLOAT, "target")
 
 
-def retype_results(node: ir.Node, signature: Signature, binding: Binding) -> dict[ir.Value, ir.Value]:
+def retype_results(
+    node: ir.Node, signature: Signature, binding: Binding
+) -> dict[ir.Value, ir.Value]:
     """Casts the results of a node that now runs with ``binding`` back. Maps each to its wide form."""
     wide_forms = {}
     for _, value, name in signature.typed_outputs(node):
@@ -171,7 +179,9 @@ class _Regions:
                 continue
             if node.op_type in READS_SHAPE:
                 node.replace_input_with(0, self.wide_forms.get(operand(node), operand(node)))
-            binding = self._bridge_binding(node, signature) if node in bridges else self.plans.get(node)
+            binding = (
+                self._bridge_binding(node, signature) if node in bridges else self.plans.get(node)
+            )
             if binding is not None:
                 self._widen(node, signature, binding)
 
@@ -182,7 +192,8 @@ class _Regions:
             if node.op_type in MOVES_VALUES and node not in self.plans:
                 users = [user for value in node.outputs for user in value.consumers()]
                 if not any(value.is_graph_output() for value in node.outputs) and all(
-                    user in self.plans or user in bridges or user.op_type in READS_SHAPE for user in users
+                    user in self.plans or user in bridges or user.op_type in READS_SHAPE
+                    for user in users
                 ):
                     bridges.add(node)
         return bridges

@@ -5,6 +5,7 @@ Left out:
 - ``x + 0`` and ``x * 1`` with a tolerance, which deletes ``x + 1e-9``. Here they must be exact.
 - ``Cast(Cast(x, float32), half)`` for any x, which skips a rounding of float64 or int64.
 - Merging Clip with Clip or Relu, which is wrong when their ranges do not meet.
+- Merging Min and Max into Clip, which gives two clips of one value the same initializer names.
 - Folding half sums, which the reference evaluator accumulates in half.
 """
 
@@ -24,8 +25,6 @@ _RULES = {
     "Slice": "collapse_slice collapse_slice2 slice_split",
     "Reshape": """two_reshapes_matmul_reshape one_reshape_matmul_reshape materialize_reshape_shape
         reshape_reshape squeeze_reshape_1d""",
-    "Min": "min_min max_min",
-    "Max": "max_max min_max",
     "Relu": "successive_relu",
     "Expand": "no_op_expand",
     "Flatten": "flatten_to_reshape",
@@ -41,8 +40,10 @@ _RULES = {
         fuse_batchnorm_into_gemm""",
 }
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
-_ROUNDS_ONCE = PICKS_VALUES | STEP_FUNCTIONS | set(
-    "Abs Add Cast Cos Div Exp Log Mul Neg Pow Reciprocal Sin Sqrt Sub Tanh".split()
+_ROUNDS_ONCE = (
+    PICKS_VALUES
+    | STEP_FUNCTIONS
+    | set("Abs Add Cast Cos Div Exp Log Mul Neg Pow Reciprocal Sin Sqrt Sub Tanh".split())
 )
 
 

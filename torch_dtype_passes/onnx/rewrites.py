@@ -6,7 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import DataType, cast_before, cast_result, insert_before, is_lossless, is_op, new_constant, new_node, operand, set_dtype
+from .graphs import (
+    DataType,
+    cast_before,
+    cast_result,
+    insert_before,
+    is_lossless,
+    is_op,
+    new_constant,
+    new_node,
+    operand,
+    set_dtype,
+)
 
 _PART_KEY = "pkg.torch_dtype_passes.exact_sum"
 
@@ -22,7 +33,9 @@ class Builder:
 
     def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
         inputs = [
-            o if isinstance(o, ir.Value) else new_constant(np.array(o, self.dtype.numpy()), self.node)
+            o
+            if isinstance(o, ir.Value)
+            else new_constant(np.array(o, self.dtype.numpy()), self.node)
             for o in operands
         ]
         dtype = DataType.BOOL if op_type in ("Equal", "Less", "Greater") else self.dtype
@@ -30,7 +43,9 @@ class Builder:
         return insert_before(self.node, self.emitted[-1])
 
 
-def _clip(op: Builder, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None) -> ir.Value:
+def _clip(
+    op: Builder, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None
+) -> ir.Value:
     x = op("Identity", x) if low is None else op("Max", x, low)
     return x if high is None else op("Min", x, high)
 
@@ -109,8 +124,12 @@ _FOR_DOUBLES: dict[str, Rewrite] = {
     "PRelu": lambda op, x, slope: op("Where", op("Less", x, 0), op("Mul", x, slope), x),
     "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
     "Atan": _atan,
-    "Asin": lambda op, x: op("Atan", op("Div", x, op("Sqrt", op("Mul", op("Sub", 1, x), op("Add", 1, x))))),
-    "Acos": lambda op, x: op("Mul", op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x)))), 2),
+    "Asin": lambda op, x: op(
+        "Atan", op("Div", x, op("Sqrt", op("Mul", op("Sub", 1, x), op("Add", 1, x))))
+    ),
+    "Acos": lambda op, x: op(
+        "Mul", op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x)))), 2
+    ),
     "Cosh": _cosh,
     "Sinh": lambda op, x: op("Mul", op("Tanh", x), op("Cosh", x)),
 }
@@ -120,5 +139,7 @@ def rewrite_for(node: ir.Node) -> Rewrite | None:
     dtype = operand(node).dtype if node.inputs else None
     if dtype is None:
         return None
-    specific = _FOR_DOUBLES if dtype == DataType.DOUBLE else _FOR_INTEGERS if dtype.is_integer() else {}
+    specific = (
+        _FOR_DOUBLES if dtype == DataType.DOUBLE else _FOR_INTEGERS if dtype.is_integer() else {}
+    )
     return specific.get(node.op_type) or _FOR_ALL.get(node.op_type)

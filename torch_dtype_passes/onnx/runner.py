@@ -93,7 +93,9 @@ class StrictRunner:
             if value in alive:
                 return alive[value]
             if value.const_value is None:
-                raise ValueError(f"The weight {value.name!r} has no data. Export with export_params=True.")
+                raise ValueError(
+                    f"The weight {value.name!r} has no data. Export with export_params=True."
+                )
             return to_ort(value.const_value.numpy(), value.const_value.dtype)
 
         def show(value: ir.Value) -> None:
@@ -104,7 +106,9 @@ class StrictRunner:
             show(value)
         for segment in segments:
             feeds = {value.name: read(value) for value in segment.inputs}
-            alive.update(zip(segment.outputs, segment.session.run_with_ort_values(None, feeds), strict=True))
+            alive.update(
+                zip(segment.outputs, segment.session.run_with_ort_values(None, feeds), strict=True)
+            )
             for value in segment.outputs:
                 show(value)
             for value in segment.finished:
@@ -115,12 +119,16 @@ class StrictRunner:
         """The inputs as OrtValues. Raises if one does not fit the graph."""
         if len(inputs) != len(self.inputs):
             names = [value.name for value in self.inputs]
-            raise ValueError(f"The ONNX graph takes {len(names)} inputs {names}, but got {len(inputs)}.")
+            raise ValueError(
+                f"The ONNX graph takes {len(names)} inputs {names}, but got {len(inputs)}."
+            )
         feeds = []
         for value, given in zip(self.inputs, inputs, strict=True):
             assert value.dtype is not None
             is_tensor = isinstance(given, torch.Tensor)
-            feed = tensor_to_ort(given if is_tensor else torch.tensor(given, dtype=TO_TORCH[value.dtype]))
+            feed = tensor_to_ort(
+                given if is_tensor else torch.tensor(given, dtype=TO_TORCH[value.dtype])
+            )
             dtype, shape = DataType(feed.element_type()), feed.shape()
             sizes = shape if value.shape is None else list(value.shape)
             fits = len(sizes) == len(shape) and all(
@@ -142,7 +150,9 @@ def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
         for value in node.outputs:
             is_used = value.uses() or value.is_graph_output()
             if is_used and isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH:
-                unrounded = operand(node) if is_op(node, "Cast") and value.dtype in HALVES else value
+                unrounded = (
+                    operand(node) if is_op(node, "Cast") and value.dtype in HALVES else value
+                )
                 probes[value] = Probe(node, TO_TORCH[value.dtype], unrounded, operands, value.name)
     return probes
 

@@ -37,7 +37,9 @@ def to_ort(array: np.ndarray, dtype: DataType) -> Any:
     array = np.require(array, requirements="C")
     if array.dtype.isbuiltin == 1:
         return ort_value.ortvalue_from_numpy(array)
-    return ort_value.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), int(dtype))
+    return ort_value.ortvalue_from_numpy_with_onnx_type(
+        array.view(f"u{array.itemsize}"), int(dtype)
+    )
 
 
 def tensor_to_ort(tensor: torch.Tensor) -> Any:
@@ -50,7 +52,9 @@ def tensor_to_ort(tensor: torch.Tensor) -> Any:
 
 def tensor_from_ort(value: Any) -> torch.Tensor:
     """A copy. It goes by address because numpy has no bfloat16."""
-    tensor = torch.empty(value.shape(), dtype=TO_TORCH[DataType(value.element_type())], device="cpu")
+    tensor = torch.empty(
+        value.shape(), dtype=TO_TORCH[DataType(value.element_type())], device="cpu"
+    )
     if tensor.numel():
         ctypes.memmove(tensor.data_ptr(), value.data_ptr(), tensor.nbytes)
     return tensor

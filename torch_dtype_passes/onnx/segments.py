@@ -29,10 +29,14 @@ class Segment:
 
     @functools.cached_property
     def session(self) -> Any:
-        view = ir.GraphView(self.inputs, self.outputs, nodes=self.nodes, initializers=self.embedded, name="segment")
+        view = ir.GraphView(
+            self.inputs, self.outputs, nodes=self.nodes, initializers=self.embedded, name="segment"
+        )
         opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         graph = ir.serde.serialize_graph(view)
-        proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
+        proto = onnx.helper.make_model(
+            graph, opset_imports=opsets, ir_version=self.model.ir_version
+        )
         return new_session(proto.SerializeToString())
 
 
@@ -67,7 +71,13 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
         end += len(nodes)
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
-        embedded = [v for v in read if v.is_initializer() and v.const_value is not None and v.const_value.size <= _LARGEST_EMBEDDED]
+        embedded = [
+            v
+            for v in read
+            if v.is_initializer()
+            and v.const_value is not None
+            and v.const_value.size <= _LARGEST_EMBEDDED
+        ]
         inputs = [value for value in read if value not in set(embedded)]
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]
         finished = {value for value in (*inputs, *outputs) if last_reader.get(value, -1) < end}

@@ -63,7 +63,9 @@ def _signature(op_type: str, opset: int) -> Signature | None:
         return None
     texts = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
     formals = (*schema.inputs, *schema.outputs)
-    texts |= {formal.type_str: [formal.type_str] for formal in formals if formal.type_str not in texts}
+    texts |= {
+        formal.type_str: [formal.type_str] for formal in formals if formal.type_str not in texts
+    }
     return Signature(
         schema,
         tuple(formal.type_str for formal in schema.inputs),

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from ..errors import DtypeError
-from .graphs import READS_SHAPE, TO_ONNX, DataType
+from .graphs import HALVES, READS_SHAPE, TO_ONNX, DataType
 from .runtime import new_session, require_onnxruntime
 from .signatures import Binding, Signature, parse_types
 
@@ -39,12 +39,18 @@ class Target:
 
     def __post_init__(self) -> None:
         if self.base not in _PROVIDERS:
-            raise ValueError(f"Unknown target {self.base!r}. Use one of {list(_PROVIDERS)}, or a Target.")
+            raise ValueError(
+                f"Unknown target {self.base!r}. Use one of {list(_PROVIDERS)}, or a Target."
+            )
         if unknown := [name for name in self.op_dtypes if not onnx.defs.has(name)]:
-            raise ValueError(f"Target(op_dtypes=) names {unknown}. Use ONNX op names, such as 'Conv'.")
+            raise ValueError(
+                f"Target(op_dtypes=) names {unknown}. Use ONNX op names, such as 'Conv'."
+            )
         for dtypes in (self.unsupported_dtypes, *self.op_dtypes.values()):
             if not isinstance(dtypes, Collection) or not all(dtype in TO_ONNX for dtype in dtypes):
-                raise TypeError(f"Target takes lists of dtypes, such as [torch.float16], not {dtypes!r}.")
+                raise TypeError(
+                    f"Target takes lists of dtypes, such as [torch.float16], not {dtypes!r}."
+                )
 
 
 def as_target(target: str | Target) -> Target:
@@ -54,7 +60,9 @@ def as_target(target: str | Target) -> Target:
     target = Target(target) if isinstance(target, str) else target
     if provider := _PROVIDERS[target.base]:
         extra = "cpu" if provider == _CPU else "gpu"
-        available = require_onnxruntime(f"The target {target.base!r}", extra).get_available_providers()
+        available = require_onnxruntime(
+            f"The target {target.base!r}", extra
+        ).get_available_providers()
         if provider not in available:
             raise DtypeError(
                 f"The target {target.base!r} needs onnxruntime's {provider}, which is not installed. "
@@ -91,7 +99,7 @@ class Backend:
         self._answers: dict[Any, bool] = {}
 
     def runs(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        key = (node.op_type, *binding.items())
+        key = (node.op_type, node.attributes.get_string("reduction"), *binding.items())
         if signature.schema.has_context_dependent_function:  # type: ignore[attr-defined]
             key += (len(node.inputs), str(dict(node.attributes)))
         if key not in self._answers:
@@ -103,7 +111,9 @@ class Backend:
         return self._answers[key]
 
     def _is_permitted(self, op_type: str, signature: Signature, binding: Binding) -> bool:
-        chosen = {name: dtype for name, dtype in binding.items() if len(signature.allowed[name]) > 1}
+        chosen = {
+            name: dtype for name, dtype in binding.items() if len(signature.allowed[name]) > 1
+        }
         if op_type in self.target.op_dtypes and chosen:
             # The op's dtype is that of its data: the first operand with a choice of dtypes.
             data = next(name for name in (*signature.inputs, *signature.outputs) if name in chosen)
@@ -113,18 +123,32 @@ class Backend:
     def _has_implementation(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         if self._provider is None or node.op_type == "Constant":
             return True
+        if (
+            "Scatter" in node.op_type
+            and node.attributes.get_string("reduction", "none") != "none"
+            and binding["T"] in HALVES
+        ):
+            return False  # The kernel is registered for half, but refuses to reduce in it.
         version = signature.schema.since_version
 
         def has_kernel(provider: str, binding: Binding) -> bool:
             return any(
                 kernel.first <= version <= kernel.last
-                and all(d in kernel.allowed[name] for name, d in binding.items() if name in kernel.allowed)
+                and all(
+                    d in kernel.allowed[name]
+                    for name, d in binding.items()
+                    if name in kernel.allowed
+                )
                 for kernel in _kernels(provider).get(node.op_type, ())
             )
 
         # Every session falls back on the CPU, which runs float16 ops with its float32 kernels.
         in_float32 = {n: DataType.FLOAT if d == DataType.FLOAT16 else d for n, d in binding.items()}
-        if has_kernel(self._provider, binding) or has_kernel(_CPU, binding) or has_kernel(_CPU, in_float32):
+        if (
+            has_kernel(self._provider, binding)
+            or has_kernel(_CPU, binding)
+            or has_kernel(_CPU, in_float32)
+        ):
             return True
         return _is_expanded(node, signature, binding, self.opset)
 
@@ -144,10 +168,18 @@ def _is_expanded(node: ir.Node, signature: Signature, binding: Binding, opset: i
         if name in binding
     }
     operands = [inputs.get(index) for index in range(len(node.inputs))]
-    probe = ir.Node("", node.op_type, operands, node.attributes.values(), num_outputs=len(node.outputs))
+    probe = ir.Node(
+        "", node.op_type, operands, node.attributes.values(), num_outputs=len(node.outputs)
+    )
     for index, _, name in signature.typed_outputs(node):
         probe.outputs[index].type = ir.TensorType(binding[name]) if name in binding else None
-    graph = ir.Graph(list(inputs.values()), probe.outputs[:1], nodes=[probe], opset_imports={"": opset}, name="probe")
+    graph = ir.Graph(
+        list(inputs.values()),
+        probe.outputs[:1],
+        nodes=[probe],
+        opset_imports={"": opset},
+        name="probe",
+    )
     try:
         new_session(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
     except Exception:  # onnxruntime's errors share no other base class.

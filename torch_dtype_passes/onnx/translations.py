@@ -13,7 +13,9 @@ from ..ops import aten
 from .graphs import TO_TORCH, DataType
 
 
-def _scalar_tensor(s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False):  # type: ignore[no-untyped-def]
+def _scalar_tensor(
+    s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False
+):  # type: ignore[no-untyped-def]
     element = DataType.FLOAT if dtype == -1 else DataType(dtype)
     if isinstance(s, ir.Value):
         return op.Cast(s, to=element)
@@ -34,9 +36,27 @@ def _sym_sqrt(self):  # type: ignore[no-untyped-def]
     return op.Sqrt(op.Cast(self, to=DataType.FLOAT))
 
 
+def _truth_reduction(reduce: Any) -> Callable[..., Any]:
+    """`any` or `all`, reduced as bool. The stock ones go through int64, at two casts each."""
+
+    def translate(self, dim=None, keepdim: bool = False):  # type: ignore[no-untyped-def]
+        truth = op.Cast(self, to=DataType.BOOL)
+        if not len(self.shape) or (dim is not None and not isinstance(dim, int) and not dim):
+            return truth
+        return reduce(truth, [dim] if isinstance(dim, int) else dim, keepdims=keepdim)
+
+    return translate
+
+
 # The exporter reads these signatures: an annotation would make an input an attribute.
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,
     torch.sym_sqrt: _sym_sqrt,
+    **dict.fromkeys(
+        (aten.any.default, aten.any.dim, aten.any.dims), _truth_reduction(op.ReduceMax)
+    ),
+    **dict.fromkeys(
+        (aten.all.default, aten.all.dim, aten.all.dims), _truth_reduction(op.ReduceMin)
+    ),
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from .graphs import PICKS_VALUES, STEP_FUNCTIONS, DataType, is_lossless, is_op
+from .graphs import MOVES_VALUES, PICKS_VALUES, STEP_FUNCTIONS, DataType, is_lossless, is_op
 from .signatures import Binding, Signature
 from .targets import Backend
 
@@ -17,7 +17,10 @@ _CANDIDATES = [DataType[name] for name in f"{_INTEGERS} FLOAT DOUBLE".split()]
 def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
     """The narrowest dtypes that hold the node's own exactly, and that the backend runs."""
     options = {
-        name: [dtype, *(wide for wide in _CANDIDATES if wide != dtype and _holds(node, dtype, wide))]
+        name: [
+            dtype,
+            *(wide for wide in _CANDIDATES if wide != dtype and _holds(node, dtype, wide)),
+        ]
         for name, dtype in signature.binding(node).items()
     }
     return _first_that_runs(node, signature, backend, options)
@@ -34,6 +37,8 @@ def find_narrowing(node: ir.Node, signature: Signature, backend: Backend) -> Bin
 
 
 def _holds(node: ir.Node, dtype: DataType, wide: DataType) -> bool:
+    if dtype.name.startswith("FLOAT8"):  # It may be moved, but never computed with.
+        return node.op_type in MOVES_VALUES and wide == DataType.FLOAT
     if not is_lossless(dtype, wide):
         return False
     if dtype.is_floating_point() or not wide.is_floating_point():
@@ -51,9 +56,15 @@ def _first_that_runs(
     if "dtype" in node.attributes or is_op(node, "ConstantOfShape"):
         settable.update(signature.outputs)
     choices = {
-        name: [d for d in (dtypes if name in settable else dtypes[:1]) if d in signature.allowed[name]]
+        name: [
+            d for d in (dtypes if name in settable else dtypes[:1]) if d in signature.allowed[name]
+        ]
         for name, dtypes in options.items()
     }
-    ranked = sorted(itertools.product(*(range(len(dtypes)) for dtypes in choices.values())), key=sum)
-    bindings = ({name: choices[name][i] for name, i in zip(choices, r, strict=True)} for r in ranked)
+    ranked = sorted(
+        itertools.product(*(range(len(dtypes)) for dtypes in choices.values())), key=sum
+    )
+    bindings = (
+        {name: choices[name][i] for name, i in zip(choices, r, strict=True)} for r in ranked
+    )
     return next((binding for binding in bindings if backend.runs(node, signature, binding)), None)

@@ -35,7 +35,9 @@ def remove_redundant_casts(draft: Draft) -> None:
                 if label_of(cast) == "model" and twin is not source:
                     annotate(twin, REASON_KEY, "model")
                 rewriter.replace(cast, twin)
-            elif twin is cast or (twin is source and source.op != "placeholder" and len(source.users) == 1):
+            elif twin is cast or (
+                twin is source and source.op != "placeholder" and len(source.users) == 1
+            ):
                 _read_from(cast, source, rewriter)
         for check in module.graph.find_nodes(op="call_function", target=ASSERT_METADATA):
             if label_of(check.args[0]) and len(check.args[0].users) == 1:
@@ -51,7 +53,10 @@ def _read_from(cast: fx.Node, source: fx.Node, rewriter: Rewriter) -> None:
 
 
 def _only_converts(node: fx.Node) -> bool:
-    if node.target not in CASTS or node.kwargs.get("memory_format") not in (None, torch.preserve_format):
+    if node.target not in CASTS or node.kwargs.get("memory_format") not in (
+        None,
+        torch.preserve_format,
+    ):
         return False
     return bool(value_of(node).device == value_of(node.args[0]).device)
 

@@ -62,7 +62,9 @@ class Draft:
         written = {node for node, spec in self.inputs.items() if spec.target in targets}
         aliases = Aliases()
         for node in filter(mutates, self.root.graph.nodes):
-            for operand in node.all_input_nodes[:1] if "out" not in node.kwargs else node.all_input_nodes:
+            for operand in (
+                node.all_input_nodes[:1] if "out" not in node.kwargs else node.all_input_nodes
+            ):
                 written |= aliases.bases(operand)
         return written
 

@@ -32,7 +32,9 @@ def checked_inputs(
                 f"not {name_of(value.dtype)}. {remedy}."
             )
         if dtype is not None and value.is_meta:
-            raise ValueError(f"{node.name!r} is on the meta device, so it cannot run. Load real data.")
+            raise ValueError(
+                f"{node.name!r} is on the meta device, so it cannot run. Load real data."
+            )
     return values
 
 

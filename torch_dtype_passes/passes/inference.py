@@ -76,8 +76,9 @@ def _infer_op(node: fx.Node, op: OpOverload, rule: Rule | None, dtypes: Dtypes) 
     # Autocast leaves no trace in the graph but the dtype that was recorded.
     if plan is None or autocast_dtype(node) is not None:
         return _recorded(node)
-    results = tuple(dtype or _recorded(node)[i] for i, dtype in enumerate(plan.results))
-    return results if is_tuple else results[0]
+    if not is_tuple:
+        return plan.results[0] or _recorded(node)
+    return tuple(dtype or _recorded(node)[i] for i, dtype in enumerate(plan.results))
 
 
 def _infer_higher_order(
@@ -86,7 +87,9 @@ def _infer_higher_order(
     bodies = subgraphs(module, node)
     # A body takes the operands that follow the last body, in order.
     leaves = tree_leaves(node.args)
-    last = max((i for i, leaf in enumerate(leaves) if getattr(leaf, "op", "") == "get_attr"), default=0)
+    last = max(
+        (i for i, leaf in enumerate(leaves) if getattr(leaf, "op", "") == "get_attr"), default=0
+    )
     operands = [dtypes.get(leaf) for leaf in leaves[last + 1 :]]
     outputs: tuple[Any, ...] = ()
     for body in bodies:

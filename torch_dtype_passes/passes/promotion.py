@@ -12,13 +12,13 @@ Postcondition: the operands of every op with a rule share one dtype.
 
 import functools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from ..decompositions.attention import narrow_mask
+from ..decompositions.attention import blind_query, narrow_mask
 from ..decompositions.registry import Decomposition, Decompositions
 from ..errors import DtypeError
 from ..lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
@@ -73,7 +73,7 @@ class _Promoter:
         self.draft, self.module, self.policy, self.expander = draft, module, policy, expander
         self.inherited = inherited  # The op that calls this subgraph is in a selected module.
         self.rewriter = Rewriter(draft, module.graph)
-        self.masks: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+        self.masks: dict[tuple[fx.Node, torch.dtype], tuple[fx.Node, fx.Node]] = {}
         self.expanding: list[Decomposition] = []
 
     def run(self) -> None:
@@ -131,9 +131,18 @@ class _Promoter:
             destination = arguments_of(node)[written_arguments(op)[0]]
             is_direct = plan.compute == plan.results[0] == dtype_of(destination)
             if op is aten.copy_.default or (
-                is_direct and not self._decomposition(node, functional, plan) and "out" not in node.kwargs
+                is_direct
+                and not self._decomposition(node, functional, plan)
+                and "out" not in node.kwargs
             ):
-                self.rewriter.set_arguments(node, op, self.rewriter.convert_operands(node, plan))
+                arguments = self.rewriter.convert_operands(node, plan)
+                if op is aten.copy_.default and self._decomposition(node, functional, plan):
+                    # It broadcasts, which the stock lowering forgets.
+                    source = (arguments["src"], destination)
+                    arguments["src"] = self.rewriter.insert(
+                        node, aten.expand_as.default, source, {}, value_of(node)
+                    )
+                self.rewriter.set_arguments(node, op, arguments)
                 self._spell_scalars(node, op, plan)
             else:
                 self.visit(self.rewriter.make_functional(node))
@@ -156,6 +165,8 @@ class _Promoter:
         is_selected = is_named or (in_module and rule.work != "exact")
         if is_selected and self.draft.has_mutation and rule.work == "exact":
             is_selected = not may_return_a_view(node)  # A cast copy would not see later writes.
+        if any(entry.rounds_each_step for entry in self.expanding):
+            rule = replace(rule, hazard="step")
         return plan_call(
             rule,
             arguments,
@@ -169,13 +180,21 @@ class _Promoter:
     def _known(self, operand: fx.Node) -> Any:
         """The stored value of a one-element constant, or else the operand's recorded value."""
         source = operand
-        while source.target in (aten.lift_fresh_copy.default, aten.detach_.default, aten.detach.default):
+        while source.target in (
+            aten.lift_fresh_copy.default,
+            aten.detach_.default,
+            aten.detach.default,
+        ):
             source = source.all_input_nodes[0]
         stored = self.draft.constant(source)
-        is_known = stored is not None and (source is operand or not self.draft.has_mutation or len(operand.users) == 1)
+        is_known = stored is not None and (
+            source is operand or not self.draft.has_mutation or len(operand.users) == 1
+        )
         return stored if is_known else value_of(operand)
 
-    def _decomposition(self, node: fx.Node, op: OpOverload, plan: Plan | None) -> Decomposition | None:
+    def _decomposition(
+        self, node: fx.Node, op: OpOverload, plan: Plan | None
+    ) -> Decomposition | None:
         candidates = self.policy.decompositions.get(op)
         if not candidates:
             return None
@@ -191,7 +210,9 @@ class _Promoter:
         self.expanding.pop()
         if result is None:
             return
-        for old, new in zip(tree_leaves(value_of(node)), tree_leaves(value_of(result)), strict=True):
+        for old, new in zip(
+            tree_leaves(value_of(node)), tree_leaves(value_of(result)), strict=True
+        ):
             if old.dtype != new.dtype:
                 raise DtypeError.at(
                     origin_of(node),
@@ -221,9 +242,18 @@ class _Promoter:
         if not is_lossless(dtype, plan.compute):
             if (mask, plan.compute) not in self.masks or self.draft.has_mutation:
                 self.masks[mask, plan.compute] = self._expand(
-                    node, narrow_mask, lambda given: narrow_mask(**given), {"mask": mask, "dtype": plan.compute}
+                    node,
+                    narrow_mask,
+                    lambda given: narrow_mask(**given),
+                    {"mask": mask, "dtype": plan.compute},
                 )
-            mask = self.masks[mask, plan.compute]
+            mask, is_blind = self.masks[mask, plan.compute]
+            arguments["query"] = self._expand(
+                node,
+                blind_query,
+                lambda given: blind_query(**given),
+                {"query": arguments["query"], "is_blind": is_blind},
+            )
         arguments["attn_mask"] = self.rewriter.cast(mask, plan.compute, plan.reason, node)
         self.rewriter.set_arguments(node, op, arguments)
 
@@ -239,11 +269,11 @@ class _Promoter:
         scalars = {
             name: arguments[name]
             for name in plan.converted
-            if isinstance(value_of(arguments.get(name)), (int, float, *SYMBOLIC))
+            if isinstance(value_of(arguments.get(name)), (int, float, complex, *SYMBOLIC))
         }
         if not scalars or plan.compute not in ARITHMETIC:
             return
-        is_plain = plan.compute in (*HALVES, torch.float32, torch.int64) or plan.compute.is_complex
+        is_plain = plan.compute in (*HALVES, torch.float32, torch.int64)
         is_literal = not any(isinstance(scalar, fx.Node) for scalar in scalars.values())
         if is_plain and is_literal and plan.rule.operands[0] not in scalars:
             return

@@ -22,7 +22,15 @@ from ..ops import aten, functional_form, parameters, unbind, written_arguments
 from ..reasons import OP_KEY, REASON_KEY, Reason
 from ..rules.dtypes import result_dtypes
 from ..rules.plan import Plan
-from ..torch_internals import ITEM, TO_COPY, OpOverload, expression, fake_like, run_fake, tree_leaves
+from ..torch_internals import (
+    ITEM,
+    TO_COPY,
+    OpOverload,
+    expression,
+    fake_like,
+    run_fake,
+    tree_leaves,
+)
 from .aliasing import Aliases
 from .draft import Draft
 
@@ -258,7 +266,12 @@ class Rewriter:
             assert isinstance(before.target, OpOverload)
             if parameters(before.target)[name].type != "Tensor":
                 return operand
-            operand = self.scalar(operand, plan.promoted if rounding else plan.compute, rounding or plan.reason, before)
+            operand = self.scalar(
+                operand,
+                plan.promoted if rounding else plan.compute,
+                rounding or plan.reason,
+                before,
+            )
         dtype = dtype_of(operand)
         if dtype not in ARITHMETIC:
             return operand
@@ -314,7 +327,11 @@ class Rewriter:
         for node in reversed(self.graph.nodes):
             if node.users or node.op != "call_function":
                 continue
-            if label_of(node) or node.target in (*_SIZE_ARITHMETIC, torch.sym_float, aten.scalar_tensor.default):
+            if label_of(node) or node.target in (
+                *_SIZE_ARITHMETIC,
+                torch.sym_float,
+                aten.scalar_tensor.default,
+            ):
                 self.graph.erase_node(node)
 
 

@@ -26,7 +26,13 @@ from .rewriter import Rewriter
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _UPCAST = {aten.abs, aten.absolute, aten.sum, aten.nansum, aten.prod, aten.amax, aten.amin}
 _UPCAST |= {aten.cumsum, aten.cumprod, aten.trace}
-_DROPPED_BY_RETRACE = {aten.contiguous, aten.dropout, aten.feature_dropout, aten.detach, aten.detach_}
+_DROPPED_BY_RETRACE = {
+    aten.contiguous,
+    aten.dropout,
+    aten.feature_dropout,
+    aten.detach,
+    aten.detach_,
+}
 
 
 def shield_from_stock_exporter(draft: Draft) -> None:
@@ -47,13 +53,19 @@ def _call(rewriter: Rewriter, before: fx.Node, op: torch.fx.node.Target, *args: 
 
 def _spell_double(node: fx.Node, rewriter: Rewriter) -> None:
     number = node.args[0]
-    if dtype_of(node) != torch.float64 or not isinstance(number, float) or not math.isfinite(number):
+    if (
+        dtype_of(node) != torch.float64
+        or not isinstance(number, float)
+        or not math.isfinite(number)
+    ):
         return
     if convert_number(number, torch.float32) == number:
         return
 
     def exact(part: float) -> fx.Node:
-        return rewriter.insert(node, aten.scalar_tensor.default, (part,), node.kwargs, node.meta["val"])
+        return rewriter.insert(
+            node, aten.scalar_tensor.default, (part,), node.kwargs, node.meta["val"]
+        )
 
     fraction, exponent = math.frexp(number)
     result, exponent = exact(int(fraction * 2**53)), exponent - 53
@@ -92,7 +104,11 @@ def _number_behind(operand: object, draft: Draft) -> float | None:
     if operand.target is aten.scalar_tensor.default:
         return _number_behind(operand.args[0], draft)
     stored = draft.constant(operand)
-    return stored.item() if stored is not None and not stored.ndim and stored.is_floating_point() else None
+    return (
+        stored.item()
+        if stored is not None and not stored.ndim and stored.is_floating_point()
+        else None
+    )
 
 
 def _guard_outputs(draft: Draft) -> None:
@@ -112,8 +128,13 @@ def _may_be_upcast(node: fx.Node) -> bool:
         node = node.all_input_nodes[0]
     if op is None:
         # One result of a region, or of an op that the exporter may decompose.
-        return any(source.target not in RULES or "adaptive" in str(source.target) for source in node.all_input_nodes)
-    if (functional_form(op) or op).overloadpacket in _UPCAST or op not in RULES:
+        return any(
+            source.target not in RULES or "adaptive" in str(source.target)
+            for source in node.all_input_nodes
+        )
+    if op not in RULES:  # The exporter may decompose it into anything.
+        return op.namespace == "aten" or is_composite(op)
+    if (functional_form(op) or op).overloadpacket in _UPCAST:
         return True
     ends_in_a_sum = RULES[op].work == "arithmetic" and is_composite(op)
     return ends_in_a_sum and value_of(node).ndim < getattr(value_of(node.args[0]), "ndim", 0)

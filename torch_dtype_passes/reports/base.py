@@ -48,7 +48,9 @@ class Report(abc.ABC):
 @functools.cache
 def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__package__, "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
     return environment.get_template("report.html")
 
 

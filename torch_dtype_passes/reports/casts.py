@@ -95,7 +95,10 @@ class Explanation(Report):
             (("reason", "from", "to", "op", "module", "bytes", "source"), rows),
             (("reason", "casts"), self.by_reason.items()),
             (("module", "casts"), [(shown(m), count) for m, count in self.by_module.items()]),
-            (("kept in float32", "why"), [(shown(m), "; ".join(why)) for m, why in self.kept_float32.items()]),
+            (
+                ("kept in float32", "why"),
+                [(shown(m), "; ".join(why)) for m, why in self.kept_float32.items()],
+            ),
         )
         return f"{tables}{self.headline}"
 
@@ -125,7 +128,11 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
     onnx_nodes = list(labels.every_node(model))
     return Explanation(
         tuple(_onnx_cast(n, sizes) for n in onnx_nodes if graphs.is_op(n, "Cast", "CastLike")),
-        _by_module((labels.origin_of(n), why) for n in onnx_nodes if (why := n.metadata_props.get(FLOAT32_KEY))),
+        _by_module(
+            (labels.origin_of(n), why)
+            for n in onnx_nodes
+            if (why := n.metadata_props.get(FLOAT32_KEY))
+        ),
     )
 
 

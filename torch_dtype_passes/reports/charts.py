@@ -25,13 +25,19 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         step = max(1, (self.top - self.bottom) // 6)
-        return [(self.y(10.0**e), f"1e{e}") for e in range(self.bottom, self.top + 1) if e % step == 0]
+        return [
+            (self.y(10.0**e), f"1e{e}") for e in range(self.bottom, self.top + 1) if e % step == 0
+        ]
 
 
 def draw_charts(layers: Sequence[Any]) -> dict[str, Any]:
     dtypes = {layer.dtype for layer in layers}
     is_bfloat16 = "bfloat16" in dtypes and "float16" not in dtypes
-    name, info = ("bfloat16", torch.finfo(torch.bfloat16)) if is_bfloat16 else ("float16", torch.finfo(torch.float16))
+    name, info = (
+        ("bfloat16", torch.finfo(torch.bfloat16))
+        if is_bfloat16
+        else ("float16", torch.finfo(torch.float16))
+    )
     step = (WIDTH - LEFT - RIGHT) / max(len(layers), 1)
     return {
         "width": WIDTH,

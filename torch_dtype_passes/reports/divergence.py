@@ -60,7 +60,13 @@ def compare_with_eager(
         is_result = not is_inserted and not str(probe.name).startswith("val_")
         same_op = [c.origin.op == origin.op and is_result for c in candidates]
         best = min(range(len(errors)), key=lambda i: (errors[i], not same_op[i]))
-        found = compare(sketch.values, candidates[best].eager, candidates[best].reference, baseline.narrowest, tolerance)
+        found = compare(
+            sketch.values,
+            candidates[best].eager,
+            candidates[best].reference,
+            baseline.narrowest,
+            tolerance,
+        )
         if found.ok or any(same_op) or (is_result and found.error < _UNRELATED):
             comparisons[probe] = found
     return comparisons
@@ -87,7 +93,11 @@ def locate(
     first = next(iter(serious or bad or suspects[-1:]), None)
     for probe in suspects:
         sketch = sketches[probe]
-        if probe.dtype in HALVES and sketch.flushed and sketch.largest < torch.finfo(probe.dtype).tiny:
+        if (
+            probe.dtype in HALVES
+            and sketch.flushed
+            and sketch.largest < torch.finfo(probe.dtype).tiny
+        ):
             return probe, "underflow"
         if probe is first:
             return probe, "underflow" if sketch.largest == 0 and probe in comparisons else "drift"
@@ -95,7 +105,9 @@ def locate(
 
 
 def _suspects(
-    failing: Iterable[Probe], sketches: Mapping[Probe, Sketch], comparisons: Mapping[Probe, Comparison]
+    failing: Iterable[Probe],
+    sketches: Mapping[Probe, Sketch],
+    comparisons: Mapping[Probe, Comparison],
 ) -> list[Probe]:
     """In graph order, what lies between the failing outputs and the last values that were right."""
     reached = set(failing)
@@ -105,7 +117,9 @@ def _suspects(
             reached.update(
                 operand
                 for operand in probe.operands
-                if operand not in comparisons or not comparisons[operand].ok or _is_ruined(sketches.get(operand))
+                if operand not in comparisons
+                or not comparisons[operand].ok
+                or _is_ruined(sketches.get(operand))
             )
     return [probe for probe in sketches if probe in reached]
 
@@ -120,9 +134,15 @@ def _accident(probe: Probe, sketches: Mapping[Probe, Sketch]) -> str | None:
     operands = [sketches[operand] for operand in probe.operands if operand in sketches]
     if sketch.has_nan and not any(operand.has_nan for operand in operands):
         return "nan"
-    if sketch.is_finite or probe.node.op_type in PICKS_VALUES or not all(o.is_finite for o in operands):
+    if (
+        sketch.is_finite
+        or probe.node.op_type in PICKS_VALUES
+        or not all(o.is_finite for o in operands)
+    ):
         return None
-    is_masking = probe.node.op_type in ("Add", "Cast") and any(o.low <= MASK_LEVEL for o in operands)
+    is_masking = probe.node.op_type in ("Add", "Cast") and any(
+        o.low <= MASK_LEVEL for o in operands
+    )
     return "overflow" if sketch.has_positive_inf or not is_masking else None
 
 

@@ -42,7 +42,9 @@ class Baseline:
 class _Widened(Execution):
     """Runs with some float dtypes replaced by a wider one. Weights convert only while in use."""
 
-    def __init__(self, draft: Draft, narrow: frozenset[torch.dtype], wide: torch.dtype, observe: Any) -> None:
+    def __init__(
+        self, draft: Draft, narrow: frozenset[torch.dtype], wide: torch.dtype, observe: Any
+    ) -> None:
         super().__init__(draft, observe)
         self._narrow, self._wide = narrow, wide
 
@@ -60,7 +62,9 @@ class _Widened(Execution):
     def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if node.target is ASSERT_METADATA:
             return None
-        if node.target is not aten.view.dtype and (op_of(node) or node.target.__module__ == "_operator"):
+        if node.target is not aten.view.dtype and (
+            op_of(node) or node.target.__module__ == "_operator"
+        ):
             try:
                 return super().call(node, *tree_map(self._widened, (args, kwargs)))
             except (AssertionError, NotImplementedError, RuntimeError):
@@ -77,8 +81,14 @@ def run_baseline(exported: ExportedProgram, inputs: Sequence[Any]) -> Baseline:
     draft = Draft(exported)
     resolve_autocast(draft)
     dtypes = {dtype_of(node) for module in draft.modules() for node in module.graph.nodes}
-    narrowest = max((d for d in FLOATS if d in dtypes), key=lambda d: torch.finfo(d).eps, default=torch.float32)
-    narrow, wide = (HALVES, torch.float32) if narrowest in HALVES else (frozenset({torch.float32}), torch.float64)
+    narrowest = max(
+        (d for d in FLOATS if d in dtypes), key=lambda d: torch.finfo(d).eps, default=torch.float32
+    )
+    narrow, wide = (
+        (HALVES, torch.float32)
+        if narrowest in HALVES
+        else (frozenset({torch.float32}), torch.float64)
+    )
 
     samples: dict[fx.Node, tuple[tuple[int, ...], torch.Tensor]] = {}
     checkpoints = collections.defaultdict(list)
@@ -99,7 +109,9 @@ def run_baseline(exported: ExportedProgram, inputs: Sequence[Any]) -> Baseline:
     return Baseline(eager, reference, narrowest, dict(checkpoints))
 
 
-def run_module(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def run_module(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
     """The module's own outputs, flattened. It runs on copies of its buffers and inputs."""
 
     def copied(value: Any) -> Any:

@@ -69,8 +69,14 @@ def sketch(unrounded: torch.Tensor, dtype: torch.dtype) -> Sketch:
     special = (False, False, False)
     if not math.isfinite(low - high):
         low, high = _extremes(values[values.isfinite()])
-        special = (bool(values.isnan().any()), bool(values.isposinf().any()), bool(values.isneginf().any()))
-    ends = torch.tensor([low, high], dtype=torch.float64).to(dtype if dtype in HALVES else torch.float64)
+        special = (
+            bool(values.isnan().any()),
+            bool(values.isposinf().any()),
+            bool(values.isneginf().any()),
+        )
+    ends = torch.tensor([low, high], dtype=torch.float64).to(
+        dtype if dtype in HALVES else torch.float64
+    )
     nonzero, kept = int(values.count_nonzero()), int(rounded.float().count_nonzero())
     magnitudes = values.abs().nan_to_num(math.inf, math.inf)
     smallest = _extremes(magnitudes.masked_fill_(magnitudes == 0, math.inf))[0]

@@ -99,7 +99,11 @@ class Verdict(Report):
         }
 
     def _html_context(self) -> dict[str, Any]:
-        return {"verdict": self, "explanation": self.explanation, "charts": draw_charts(self.layers)}
+        return {
+            "verdict": self,
+            "explanation": self.explanation,
+            "charts": draw_charts(self.layers),
+        }
 
     def __str__(self) -> str:
         lines = [f"{self.headline}.", *self.notes]

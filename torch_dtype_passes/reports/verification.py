@@ -51,7 +51,11 @@ def verify(
     onnx_model = as_model(onnx_program, "verify")
     require_weights(onnx_model)
     with TRACING_LOCK:
-        exported = model if isinstance(model, ExportedProgram) else capture(model, args, kwargs, None, False)
+        exported = (
+            model
+            if isinstance(model, ExportedProgram)
+            else capture(model, args, kwargs, None, False)
+        )
     inputs = checked_inputs(exported, args, kwargs, "The inputs")
     runner = StrictRunner(onnx_model)
     source = getattr(onnx_program, "exported_program", None)
@@ -68,7 +72,9 @@ def verify(
 
     steps.step("Running the ONNX graph with true half rounding")
     seen: dict[Probe, Sketch] = {}
-    results = runner.watch(feeds, lambda probe, value: seen.__setitem__(probe, sketch(value, probe.dtype)))
+    results = runner.watch(
+        feeds, lambda probe, value: seen.__setitem__(probe, sketch(value, probe.dtype))
+    )
     sketches = {probe: seen[probe] for probe in runner.probes if probe in seen}
     names = [str(value.name) for value in onnx_model.graph.outputs]
     outputs = _judge_outputs(names, results, baseline, tolerance)
@@ -79,10 +85,14 @@ def verify(
 
 def _the_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(model, torch.nn.Module | ExportedProgram):
-        raise TypeError(f"verify takes an nn.Module or an ExportedProgram first, not {type(model).__name__}.")
+        raise TypeError(
+            f"verify takes an nn.Module or an ExportedProgram first, not {type(model).__name__}."
+        )
     if args is None and kwargs is None:
         if not isinstance(model, ExportedProgram) or model.example_inputs is None:
-            raise ValueError("verify has no inputs to run. Pass args (--inputs on the command line).")
+            raise ValueError(
+                "verify has no inputs to run. Pass args (--inputs on the command line)."
+            )
         args, kwargs = model.example_inputs
     return (args,) if isinstance(args, torch.Tensor) else tuple(args or ()), dict(kwargs or {})
 
@@ -115,7 +125,9 @@ def _as_in_onnx(values: list[Any], count: int) -> list[Any]:
 def _judge_outputs(
     names: list[str], results: list[torch.Tensor], baseline: Baseline, tolerance: float | None
 ) -> list[Output]:
-    eagers, references = (_as_in_onnx(run, len(results)) for run in (baseline.eager, baseline.reference))
+    eagers, references = (
+        _as_in_onnx(run, len(results)) for run in (baseline.eager, baseline.reference)
+    )
     if len(eagers) != len(results):
         raise ValueError(
             f"The model returns {len(eagers)} tensors and the ONNX graph {len(results)}. "
@@ -140,7 +152,9 @@ def _judge_outputs(
 
 
 def _real(value: Any, like: torch.Tensor) -> torch.Tensor:
-    tensor = value.cpu() if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=like.dtype)
+    tensor = (
+        value.cpu() if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=like.dtype)
+    )
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -162,9 +176,15 @@ def _verdict(
 ) -> Verdict:
     eager_overflows = any(math.isinf(output.eager_error) for output in outputs)
     floats = (t for t in tensors_in(baseline.eager) if t.dtype in FLOATS)
-    eager_is_finite = not eager_overflows and not any((t.isnan() | t.isposinf()).any() for t in floats)
-    failing = {p: o for p, o in zip(output_probes, outputs, strict=True) if p is not None and not o.ok}
-    found = next(((probe, "mismatch") for probe, output in failing.items() if output.mismatch), None)
+    eager_is_finite = not eager_overflows and not any(
+        (t.isnan() | t.isposinf()).any() for t in floats
+    )
+    failing = {
+        p: o for p, o in zip(output_probes, outputs, strict=True) if p is not None and not o.ok
+    }
+    found = next(
+        ((probe, "mismatch") for probe, output in failing.items() if output.mismatch), None
+    )
     if failing and found is None:
         found = locate(failing, sketches, comparisons, max(o.error for o in failing.values()))
 
@@ -194,9 +214,15 @@ def _verdict(
 def _remedy(probe: Probe, kind: str, module: str, eager_overflows: bool, casts: Explanation) -> str:
     selector = f"Opmath(modules=[{module!r}])"
     if kind != "mismatch" and "precision" in casts.by_reason:
-        return f"keep_float32={selector}" if module else "Give lower_precision these inputs as a sample."
+        return (
+            f"keep_float32={selector}"
+            if module
+            else "Give lower_precision these inputs as a sample."
+        )
     if eager_overflows:
-        return "Keep this module in float32, or start from the float32 model and use lower_precision."
+        return (
+            "Keep this module in float32, or start from the float32 model and use lower_precision."
+        )
     if kind == "mismatch" or probe.dtype not in HALVES:
         return "Export this same model, with these weights, through torch_dtype_passes.export."
     return f"opmath={selector}" if module else "opmath=True"
@@ -206,5 +232,12 @@ def _layer(probe: Probe, values: Sketch, comparison: Comparison | None, is_first
     origin = origin_of(probe.node)
     errors = (comparison.error, comparison.eager_error) if comparison else (None, None)
     return Layer(
-        origin.op, origin.module, name_of(probe.dtype), values.smallest, values.largest, values.is_finite, *errors, is_first
+        origin.op,
+        origin.module,
+        name_of(probe.dtype),
+        values.smallest,
+        values.largest,
+        values.is_finite,
+        *errors,
+        is_first,
     )

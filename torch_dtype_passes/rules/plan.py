@@ -88,7 +88,11 @@ def fits(value: Any, half: torch.dtype) -> bool:
     if half == torch.bfloat16:  # It has the range of float32.
         return True
     if isinstance(value, torch.Tensor):
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and is_single(value) and not value.is_meta:
+        if (
+            type(value) in (torch.Tensor, torch.nn.Parameter)
+            and is_single(value)
+            and not value.is_meta
+        ):
             return holds(half, value.item())
         return is_lossless(value.dtype, half) or largest(value.dtype) <= largest(half)
     if isinstance(value, torch.SymInt | torch.SymFloat):

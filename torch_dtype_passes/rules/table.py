@@ -37,7 +37,9 @@ _ROWS: list[tuple[Rule, str]] = [
     (Rule(("self", "end", "weight"), unrounded=("weight",)), "lerp"),
     (Rule(("self", "tensor1", "tensor2"), unrounded=("value",), hazard="overflow"), "addcmul"),
     (
-        Rule(("self", "tensor1", "tensor2"), "int_to_float", unrounded=("value",), hazard="overflow"),
+        Rule(
+            ("self", "tensor1", "tensor2"), "int_to_float", unrounded=("value",), hazard="overflow"
+        ),
         "addcdiv",
     ),
     (
@@ -77,7 +79,11 @@ _ROWS: list[tuple[Rule, str]] = [
     (Rule(_X, results=("same", "int32"), work="exact"), "frexp"),
     (Rule(("real", "imag", "abs", "angle"), "none", ("complex",)), "complex polar"),
     (
-        Rule((*_XY, "elements", "element", "test_elements", "test_element"), results=("bool",), work="exact"),
+        Rule(
+            (*_XY, "elements", "element", "test_elements", "test_element"),
+            results=("bool",),
+            work="exact",
+        ),
         """eq ne lt le gt ge not_equal less less_equal greater greater_equal isnan isinf isfinite
         isposinf isneginf isreal signbit logical_and logical_or logical_xor logical_not isin
         isclose""",
@@ -100,16 +106,23 @@ _ROWS: list[tuple[Rule, str]] = [
     (
         Rule(("grad_output", "self", "output")),
         """gelu_backward logit_backward sigmoid_backward silu_backward tanh_backward
-        threshold_backward native_dropout_backward""",
+        threshold_backward""",
     ),
+    (Rule(("grad_output",), "int_to_float"), "native_dropout_backward"),
     # Losses
     (Rule((*_X, "target")), "mse_loss smooth_l1_loss kl_div"),
     (Rule((*_X, "target"), results=("real",)), "l1_loss"),
     (Rule((*_X, "target"), results=("first",)), "huber_loss soft_margin_loss"),
-    (Rule((*_X, "target"), "int_to_float"), "poisson_nll_loss"),
     (Rule(_X, followers=("target", "weight")), "binary_cross_entropy"),
-    (Rule(("target",), followers=("self", "weight", "pos_weight")), "binary_cross_entropy_with_logits"),
-    (Rule(("input1", "input2", "target")), "margin_ranking_loss"),
+    (
+        Rule(("target",), followers=("self", "weight", "pos_weight")),
+        "binary_cross_entropy_with_logits",
+    ),
+    # Eager promotes these anew at each step of their formula, as their decompositions do.
+    (
+        Rule(("input", "input1", "input2", "target"), "none", ("recorded",)),
+        "poisson_nll_loss margin_ranking_loss",
+    ),
     (Rule(_X, followers=("weight",), indices=("target",)), "nll_loss nll_loss_nd nll_loss_forward"),
     (Rule(_X, followers=("weight",)), "cross_entropy_loss"),
     # Reductions and scans
@@ -131,7 +144,8 @@ _ROWS: list[tuple[Rule, str]] = [
         Rule(_XY, results=("real",), hazard="overflow"),
         "norm linalg_vector_norm linalg__powsum dist",
     ),
-    (Rule(("x1", "x2")), "cosine_similarity pairwise_distance"),
+    (Rule(("x1", "x2")), "cosine_similarity"),
+    (Rule(("x1", "x2"), "int_to_float"), "pairwise_distance"),
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),
@@ -167,7 +181,12 @@ _ROWS: list[tuple[Rule, str]] = [
     ),
     # Writing into a tensor, and reading by index
     (
-        Rule(_X, followers=("value", "values", "src", "source"), indices=("index", "indices"), work="exact"),
+        Rule(
+            _X,
+            followers=("value", "values", "src", "source"),
+            indices=("index", "indices"),
+            work="exact",
+        ),
         """fill copy masked_fill masked_scatter index_fill index_copy index_put _unsafe_index_put
         scatter select_scatter slice_scatter diagonal_scatter index _unsafe_index index_select
         gather take take_along_dim""",
@@ -183,7 +202,7 @@ _ROWS: list[tuple[Rule, str]] = [
         """alias clone contiguous detach lift_fresh_copy view.default _unsafe_view view_as reshape
         reshape_as flatten.using_ints unflatten.int ravel squeeze unsqueeze expand expand_as
         broadcast_to permute transpose t numpy_T mT movedim moveaxis swapaxes swapdims select slice
-        narrow split split_with_sizes chunk unbind tensor_split as_strided unfold diagonal flip roll
+        narrow.default split split_with_sizes chunk unbind tensor_split as_strided unfold diagonal flip roll
         repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor tril triu pad
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout

@@ -32,7 +32,9 @@ def find_candidates(draft: Draft, half: torch.dtype) -> dict[fx.Node, Candidate]
         plan = plan_call(RULES[op], values_of(arguments_of(node)), len(outputs))
         if plan is None or plan.promoted != torch.float32 or not plan.converted:
             continue
-        weights = [w for operand in node.all_input_nodes if (w := draft.weight(operand)) is not None]
+        weights = [
+            w for operand in node.all_input_nodes if (w := draft.weight(operand)) is not None
+        ]
         is_contraction = plan.rule.work == "contraction"
         candidates[node] = Candidate(
             replace(plan, compute=half, reason="precision"),
@@ -49,6 +51,8 @@ def _elements(tensor: torch.Tensor) -> int:
 
 def _multiplications(node: fx.Node) -> float:
     """An estimate that needs no formula per op: ``[m, k] @ [k, n]`` gives ``m * k * n``."""
-    operands = [v for v in tree_leaves(value_of(node.all_input_nodes)) if isinstance(v, torch.Tensor)]
+    operands = [
+        v for v in tree_leaves(value_of(node.all_input_nodes)) if isinstance(v, torch.Tensor)
+    ]
     largest = sorted(map(_elements, operands))[-2:]
     return math.sqrt(math.prod(largest) * _elements(value_of(node)))

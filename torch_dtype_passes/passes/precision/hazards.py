@@ -21,7 +21,15 @@ HEADROOM = 4
 _SUMS = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
 _SOFTMAXES = {aten.softmax, aten._softmax, aten._safe_softmax, aten.log_softmax, aten._log_softmax}
 _BOUNDED = _SOFTMAXES | {aten.sin, aten.cos, aten.tanh, aten.sigmoid}
-_MAGNITUDES = {aten.mean, aten.sum, aten.pow, aten.square, aten.abs, aten.sqrt, aten.linalg_vector_norm}
+_MAGNITUDES = {
+    aten.mean,
+    aten.sum,
+    aten.pow,
+    aten.square,
+    aten.abs,
+    aten.sqrt,
+    aten.linalg_vector_norm,
+}
 
 
 def find_hazards(
@@ -39,7 +47,9 @@ def find_hazards(
         if max(sizes) > high:
             kept[node] = f"values reach {max(sizes):.2g}, too near the limit of {name}"
         elif ranges.scores.get(node, 0.0) > high:
-            kept[node] = f"attention scores reach {ranges.scores[node]:.2g}, too near the limit of {name}"
+            kept[node] = (
+                f"attention scores reach {ranges.scores[node]:.2g}, too near the limit of {name}"
+            )
         elif any(0 < size < low * HEADROOM for size in sizes):
             kept[node] = f"values are too small for {name}"
         elif rule.hazard and (rule.hazard != "overflow" or half == torch.float16):
@@ -52,7 +62,9 @@ def find_hazards(
             tiny += [node] if is_shift else []
             kept.setdefault(node, f"a constant is too small for {name}")
 
-    huge += [node for node, size in ranges.largest.items() if size > high and not node.all_input_nodes]
+    huge += [
+        node for node, size in ranges.largest.items() if size > high and not node.all_input_nodes
+    ]
     for why, nodes in (
         ("it carries an attention mask", _masked(draft, set(huge))),
         ("it is part of a formula with a small epsilon", _around_epsilons(tiny)),
@@ -87,14 +99,19 @@ def _masked(draft: Draft, sources: set[fx.Node]) -> set[fx.Node]:
     carriers = {node for node in nodes if _moves_values(node) or _packet(node) in _SUMS}
     reached = set(sources)
     for node in nodes:
-        if node in carriers and dtype_of(node) == torch.float32 and not reached.isdisjoint(node.all_input_nodes):
+        if (
+            node in carriers
+            and dtype_of(node) == torch.float32
+            and not reached.isdisjoint(node.all_input_nodes)
+        ):
             reached.add(node)
     masked = set()
     for node in reversed(nodes):
         if _packet(node) in _SOFTMAXES and node.args[0] in reached:
             masked.add(node)
         elif node in reached and any(
-            user in masked or (user.target is ATTENTION and node not in user.args[:3]) for user in node.users
+            user in masked or (user.target is ATTENTION and node not in user.args[:3])
+            for user in node.users
         ):
             masked.add(node)
     return masked
@@ -107,14 +124,20 @@ def _around_epsilons(shifts: list[fx.Node]) -> set[fx.Node]:
     while pending:
         for operand in pending.pop().all_input_nodes:
             is_square = _packet(operand) is aten.mul and len(operand.all_input_nodes) == 1
-            if operand not in found and len(operand.users) == 1 and (is_square or _packet(operand) in _MAGNITUDES):
+            if (
+                operand not in found
+                and len(operand.users) == 1
+                and (is_square or _packet(operand) in _MAGNITUDES)
+            ):
                 found.add(operand)
                 pending.append(operand)
     pending, seen = list(shifts), set()
     while pending:
         for user in pending.pop().users:
             found.add(user)
-            floats = [operand for operand in user.all_input_nodes if dtype_of(operand) == torch.float32]
+            floats = [
+                operand for operand in user.all_input_nodes if dtype_of(operand) == torch.float32
+            ]
             is_unary = len(floats) == 1 or _packet(user) is aten.expand_as
             if user not in seen and is_unary and _packet(user) not in (*_BOUNDED, aten.log):
                 seen.add(user)
@@ -135,11 +158,18 @@ def _positional(draft: Draft) -> set[fx.Node]:
         is_size = node.target is aten.scalar_tensor.default and node.all_input_nodes
         if is_size or _packet(node) is aten.arange or not growing.isdisjoint(node.all_input_nodes):
             is_pure = all(operand in counted or operand in static for operand in floats)
-            if is_pure and dtype_of(node) not in (None, torch.bool) and _packet(node) not in _BOUNDED:
+            if (
+                is_pure
+                and dtype_of(node) not in (None, torch.bool)
+                and _packet(node) not in _BOUNDED
+            ):
                 growing.add(node)
             if not growing.isdisjoint(floats):
                 found.add(node)
-        is_integer_cast = node.target in CASTS and dtype_of(node.args[0]) in (torch.int32, torch.int64)
+        is_integer_cast = node.target in CASTS and dtype_of(node.args[0]) in (
+            torch.int32,
+            torch.int64,
+        )
         if is_integer_cast or (node in growing and not floats):
             counted.add(node)
         elif all(operand in static for operand in node.all_input_nodes):
@@ -156,5 +186,7 @@ def _positional(draft: Draft) -> set[fx.Node]:
 
 def _is_learned_layer(node: fx.Node, draft: Draft) -> bool:
     op = op_of(node)
-    kinds = (draft.inputs[operand].kind for operand in node.all_input_nodes if operand in draft.inputs)
+    kinds = (
+        draft.inputs[operand].kind for operand in node.all_input_nodes if operand in draft.inputs
+    )
     return op in RULES and RULES[op].work == "contraction" and InputKind.PARAMETER in kinds

@@ -48,7 +48,9 @@ def measure(draft: Draft, inputs: Sequence[Any], ranges: Ranges, what: str) -> l
 
     def observe(node: fx.Node, value: Any) -> None:
         for tensor in tensors_in(value):
-            if tensor.dtype == torch.float32 and not (draft.weight(node) is not None and node in ranges.largest):
+            if tensor.dtype == torch.float32 and not (
+                draft.weight(node) is not None and node in ranges.largest
+            ):
                 ranges.largest[node] = max(ranges.largest[node], _largest(tensor))
                 if not first_nan and not tensor.sum() < math.inf:
                     first_nan.append(node)

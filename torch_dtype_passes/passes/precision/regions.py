@@ -11,7 +11,9 @@ from ..draft import Draft
 from .candidates import Candidate
 
 
-def absorb_islands(draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: set[fx.Node]) -> set[fx.Node]:
+def absorb_islands(
+    draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: set[fx.Node]
+) -> set[fx.Node]:
     """``lowered`` without the cheap nodes whose casts would cost more than half saves."""
     lowered = set(lowered)
     if not any(candidates[node].is_anchor for node in lowered):
@@ -46,7 +48,10 @@ def _needs_cast(draft: Draft, value: fx.Node, lowered: set[fx.Node]) -> bool:
         return False
     # A size is read in any dtype, and a weight is stored in the one its users want.
     wanted = {user in lowered for user in value.users if "sym_size" not in str(user.target)}
-    return len(wanted if draft.weight(value) is not None else wanted | {_producer(value) in lowered}) > 1
+    return (
+        len(wanted if draft.weight(value) is not None else wanted | {_producer(value) in lowered})
+        > 1
+    )
 
 
 def _islands(nodes: list[fx.Node], lowered: set[fx.Node]) -> Iterator[set[fx.Node]]:
@@ -59,7 +64,11 @@ def _islands(nodes: list[fx.Node], lowered: set[fx.Node]) -> Iterator[set[fx.Nod
             if node in lowered and node not in seen:
                 seen.add(node)
                 island.add(node)
-                pending += (_producer(v) for v in node.all_input_nodes if dtype_of(v) == torch.float32)
-                pending += (u for v in _results(node) if dtype_of(v) == torch.float32 for u in v.users)
+                pending += (
+                    _producer(v) for v in node.all_input_nodes if dtype_of(v) == torch.float32
+                )
+                pending += (
+                    u for v in _results(node) if dtype_of(v) == torch.float32 for u in v.users
+                )
         if island:
             yield island

@@ -80,7 +80,9 @@ def store_weights_in_half(draft: Draft, half: torch.dtype) -> None:
     rewriter = Rewriter(draft, draft.root.graph)
     for group in tied.values():
         casts = [user for node, _ in group for user in node.users]
-        if not casts or any(label_of(cast) != "precision" or dtype_of(cast) != half for cast in casts):
+        if not casts or any(
+            label_of(cast) != "precision" or dtype_of(cast) != half for cast in casts
+        ):
             continue
         data = group[0][1].detach().to(half)
         parameter = torch.nn.Parameter(data, requires_grad=group[0][1].requires_grad)

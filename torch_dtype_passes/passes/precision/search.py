@@ -91,7 +91,9 @@ class Search:
         self.error = max(errors)
         self._worst = self._samples[errors.index(self.error)]
         self._best = min(self._best, self.error)
-        self._progress.step(f"{len(self.lowered)} of {len(self._candidates)} ops in half: error {self.error:.2g}")
+        self._progress.step(
+            f"{len(self.lowered)} of {len(self._candidates)} ops in half: error {self.error:.2g}"
+        )
 
     def _simulate(self, sample: Sample) -> float:
         def at_interface(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from ...decompositions.attention import narrow_mask
+from ...decompositions.attention import blind_query, narrow_mask
 from ...decompositions.registry import decompositions_with
 from ...lattice import convert_number
 from ...nodes import op_of
@@ -19,7 +19,9 @@ from ..execution import Execution, tensors_in
 from .candidates import Candidate
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     if x.ndim == 2 or bias is None:
         return aten.linear(x, weight, bias)
     return aten.linear(x, weight) + bias
@@ -42,11 +44,15 @@ def worst_error(outputs: Sequence[torch.Tensor], references: Sequence[torch.Tens
     """The largest relative L2 error of any output; for integers, the share that differ."""
     errors = [0.0]
     for got, want in zip(outputs, references, strict=True):
-        got, want = (torch.view_as_real(t) if t.is_complex() else t for t in (got.cpu(), want.cpu()))
+        got, want = (
+            torch.view_as_real(t) if t.is_complex() else t for t in (got.cpu(), want.cpu())
+        )
         if got.shape != want.shape:
             return math.inf
         if want.is_floating_point():
-            errors.append(((got.double() - want.double()).norm() / (want.double().norm() or 1)).item())
+            errors.append(
+                ((got.double() - want.double()).norm() / (want.double().norm() or 1)).item()
+            )
         else:
             errors.append((got != want).sum().item() / max(want.numel(), 1))
     return math.inf if any(map(math.isnan, errors)) else max(errors)
@@ -83,28 +89,48 @@ class Simulation(Execution):
         assert op is not None
         half, arguments = plan.compute, bind(op, args, kwargs)
         if getattr(arguments.get("attn_mask"), "dtype", None) == torch.float32:
-            arguments["attn_mask"] = rounded(narrow_mask(arguments["attn_mask"], half), half)
+            mask, is_blind = narrow_mask(arguments["attn_mask"], half)
+            arguments |= {
+                "attn_mask": rounded(mask, half),
+                "query": blind_query(arguments["query"], is_blind),
+            }
         for name in arguments.keys() & set(plan.converted):
             value = arguments[name]
             is_number = isinstance(value, float)
-            arguments[name] = convert_number(value, half) if is_number else tree_map(lambda v: rounded(v, half), value)
-        decomposition = next((d for d in self._decompositions.get(op, ()) if d.applies(half, arguments)), None)
+            arguments[name] = (
+                convert_number(value, half)
+                if is_number
+                else tree_map(lambda v: rounded(v, half), value)
+            )
+        decomposition = next(
+            (d for d in self._decompositions.get(op, ()) if d.applies(half, arguments)), None
+        )
         args, kwargs = unbind(op, arguments)
         with _RoundEachOp(half):
-            return decomposition(op, arguments) if decomposition else _LOWERED_AS.get(op, op)(*args, **kwargs)
+            return (
+                decomposition(op, arguments)
+                if decomposition
+                else _LOWERED_AS.get(op, op)(*args, **kwargs)
+            )
 
 
 class _Attribution(Simulation):
     """Runs in float32, and weighs each node's own half error by the outputs' gradient."""
 
-    def __init__(self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]) -> None:
+    def __init__(
+        self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]
+    ) -> None:
         super().__init__(draft, candidates, lowered)
         self.local = dict.fromkeys(lowered, 0.0)
         self.weighted = dict.fromkeys(lowered, 0.0)
 
     def compute(self, node: fx.Node) -> Any:
         value = super().compute(node)
-        return value.detach() if node.op == "placeholder" and isinstance(value, torch.Tensor) else value
+        return (
+            value.detach()
+            if node.op == "placeholder" and isinstance(value, torch.Tensor)
+            else value
+        )
 
     def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         exact = Execution.call(self, node, args, kwargs)
@@ -122,13 +148,18 @@ class _Attribution(Simulation):
     def _weigh(self, node: fx.Node, value: torch.Tensor, error: torch.Tensor) -> None:
         def add_up(gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                self.weighted[node] += (gradient * error).nan_to_num(0, 0, 0).double().square().sum().item()
+                self.weighted[node] += (
+                    (gradient * error).nan_to_num(0, 0, 0).double().square().sum().item()
+                )
 
         (value if value.requires_grad else value.requires_grad_()).register_hook(add_up)
 
 
 def estimate_harm(
-    draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node], inputs: Sequence[Any]
+    draft: Draft,
+    candidates: Mapping[fx.Node, Candidate],
+    lowered: Collection[fx.Node],
+    inputs: Sequence[Any],
 ) -> dict[fx.Node, float]:
     """Each node's share of the squared output error, from one forward and one backward pass."""
     attribution = _Attribution(draft, candidates, lowered)
@@ -137,9 +168,12 @@ def estimate_harm(
         outputs = [o for o in tensors_in(attribution.outputs(inputs, grad=True)) if o.requires_grad]
         # A random direction stands for all of them.
         directions = [
-            torch.randn(o.shape, generator=generator).to(o) / (o.detach().norm() or 1) for o in outputs
+            torch.randn(o.shape, generator=generator).to(o) / (o.detach().norm() or 1)
+            for o in outputs
         ]
         torch.autograd.backward(outputs, directions)
     except RuntimeError:  # An op has no derivative; each node's own error has to do.
         return attribution.local
-    return {node: harm + 1e-3 * attribution.local[node] for node, harm in attribution.weighted.items()}
+    return {
+        node: harm + 1e-3 * attribution.local[node] for node, harm in attribution.weighted.items()
+    }

@@ -1,0 +1,18 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=25, **_COMMON)
+settings.register_profile("long", max_examples=1500, print_blob=True, **_COMMON)
+settings.load_profile("quick")
+
+torch.set_num_threads(1)  # The tests run in parallel.
+logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

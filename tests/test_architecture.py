@@ -1,0 +1,77 @@
+import ast
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes import torch_internals
+
+PACKAGE = Path(tdp.__file__).parent
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    "atomic errors lattice nodes ops origin progress reasons torch_internals",
+    "rules",
+    "decompositions",
+    "passes",
+    "onnx",
+    "reports",
+    "diagnostics exporting lowering promoting",
+    "cli __main__ __init__",
+]
+LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+PASSES = {"autocast", "cleanup", "inference", "promotion", "stock_exporter", "precision"}
+
+
+def own_imports(path):
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}".split(".")[1:] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in SOURCES:
+        own = path.relative_to(PACKAGE).with_suffix("").parts
+        for imported in own_imports(path):
+            assert LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
+            if own[0] == imported[0] == "passes" and own[1] != imported[1]:
+                assert imported[1] not in PASSES, (path, imported)
+
+
+def test_private_torch_apis_are_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._schema\b")
+    users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
+    assert users == ["torch_internals.py"]
+
+
+def test_a_missing_private_api_names_the_versions():
+    with pytest.raises(ImportError, match=r"torch\._C\._gone, which torch 2\.\d+.*2\.13 to"):
+        torch_internals._private("torch._C", "_gone")
+
+
+def test_the_fx_passes_load_no_onnx_package_and_change_nothing_in_torch():
+    script = """
+import sys, torch, torch._decomp
+program = torch.export.export(torch.nn.Softshrink(), (torch.ones(2).half(),))
+def state():
+    return dict(torch._decomp.decomposition_table), set(torch._C._dispatch_get_all_op_names())
+before = state()
+import torch_dtype_passes as tdp
+tdp.promote_types(program, True), tdp.infer_dtypes(program), tdp.decomposition_table()
+assert state() == before
+print([name for name in ("onnx", "onnx_ir", "onnxscript", "onnxruntime") if name in sys.modules])
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert result.stdout.strip() == "[]"
+
+
+def test_every_public_name_loads():
+    assert [getattr(tdp, name).__name__ for name in tdp.__all__] == tdp.__all__
