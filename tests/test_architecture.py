@@ -14,7 +14,7 @@ PACKAGE = Path(tdp.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "atomic errors lattice nodes ops origin progress reasons torch_internals",
+    "atomic errors exclusive lattice nodes ops origin progress reasons torch_internals",
     "rules",
     "decompositions",
     "passes",

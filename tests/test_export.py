@@ -6,7 +6,6 @@ import pytest
 import torch
 from helpers import (
     CPU,
-    DYNAMIC,
     Function,
     assert_right,
     assert_same,

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    CPU,
     DTYPES,
     Function,
     assert_right,
@@ -89,37 +88,170 @@ def shifts(x, n):
 
 
 CASES = {
-    "half outputs": (lambda x, y: (x.abs().sum(), x.abs(), x.amax(1), F.mse_loss(x, y)), randn(3, 4), randn(3, 4)),
-    "scalars beyond half": (lambda x, y: (x * 1e5, y / 1e5, y * 1e-8), half(1e-3, 0.5), half(2e4, -3e4)),
+    "half outputs": (
+        lambda x, y: (x.abs().sum(), x.abs(), x.amax(1), F.mse_loss(x, y)),
+        randn(3, 4),
+        randn(3, 4),
+    ),
+    "scalars beyond half": (
+        lambda x, y: (x * 1e5, y / 1e5, y * 1e-8),
+        half(1e-3, 0.5),
+        half(2e4, -3e4),
+    ),
     "scalars that eager rounds": (lambda x: (x == 0.1, x + 1e5, x > 1e5), half(0.1, -6e4, INF)),
     "0-dim tensor beyond half": (lambda x, s: (x * s, x + s), half(1e-3, 0.5), torch.tensor(1e5)),
     "float minus int mask": (lambda x, keep: x + (1.0 - keep) * -100.0, torch.randn(2), ints(0, 1)),
-    "joining": (lambda *xs: [join(xs) for join in (torch.stack, torch.cat, torch.hstack, torch.vstack, torch.dstack, torch.column_stack)], randn(2), randn(2, dtype=torch.bfloat16), ints(1, 2)),
-    "int to a float power": (lambda n, x: (n**x, x**n, 2.5**n, torch.ldexp(x, n)), ints(2, 3, 4), randn(3)),
-    "norm with float32 parameters": (lambda x, w: F.layer_norm(x, (8,), w, w), randn(2, 8), torch.randn(8)),
-    "bfloat16 matmul": (lambda a, b: a.bfloat16() @ b.bfloat16(), torch.randn(2, 4), torch.randn(4, 3)),
-    "bools": (lambda a, b: (a + b, a * b, a.max(0), a.masked_fill(b, False), a.cumsum(0), a.clamp_min(b), a + True, a.amin()), torch.rand(8) > 0.5, torch.rand(8) > 0.5),
-    "integer meanings": (lambda n: (n.floor(), n.round(), n.trunc(), n.isnan(), n.isfinite(), n.nansum(), n.angle(), n.relu(), F.relu6(n)), torch.arange(-3, 9)),
+    "joining": (
+        lambda *xs: [
+            join(xs)
+            for join in (
+                torch.stack,
+                torch.cat,
+                torch.hstack,
+                torch.vstack,
+                torch.dstack,
+                torch.column_stack,
+            )
+        ],
+        randn(2),
+        randn(2, dtype=torch.bfloat16),
+        ints(1, 2),
+    ),
+    "int to a float power": (
+        lambda n, x: (n**x, x**n, 2.5**n, torch.ldexp(x, n)),
+        ints(2, 3, 4),
+        randn(3),
+    ),
+    "norm with float32 parameters": (
+        lambda x, w: F.layer_norm(x, (8,), w, w),
+        randn(2, 8),
+        torch.randn(8),
+    ),
+    "bfloat16 matmul": (
+        lambda a, b: a.bfloat16() @ b.bfloat16(),
+        torch.randn(2, 4),
+        torch.randn(4, 3),
+    ),
+    "bools": (
+        lambda a, b: (
+            a + b,
+            a * b,
+            a.max(0),
+            a.masked_fill(b, False),
+            a.cumsum(0),
+            a.clamp_min(b),
+            a + True,
+            a.amin(),
+        ),
+        torch.rand(8) > 0.5,
+        torch.rand(8) > 0.5,
+    ),
+    "integer meanings": (
+        lambda n: (
+            n.floor(),
+            n.round(),
+            n.trunc(),
+            n.isnan(),
+            n.isfinite(),
+            n.nansum(),
+            n.angle(),
+            n.relu(),
+            F.relu6(n),
+        ),
+        torch.arange(-3, 9),
+    ),
     "uint8 truth": (lambda n: (n.any(), n.all(0), n.relu(), -n), ints(0, 3, 200, dtype=U8)),
     "uint8 shifts": (shifts, ints(1, 200, 255, 7, dtype=U8), ints(0, 1, 7, 9, dtype=U8)),
     "int64 shifts": (shifts, ints(-5, 2**60 + 1, -(2**62), 7, 9), ints(1, 3, 63, 64, -1)),
-    "exact int64 division": (lambda n, d: (n.div(d, rounding_mode="floor"), n.div(d, rounding_mode="trunc"), n.div(3, rounding_mode="floor"), n % d, n.fmod(d)), ints(2**60 + 1, -(2**60) - 1, 2**40 + 1), ints(3, 7, -5)),
-    "exact int64 reductions": (lambda n: (n.sum(), n.prod(), n.sum(dtype=I32), n**3, 3 ** (n % 50)), ints(2**60 + 1, 2**31 - 1, 39)),
-    "narrow overflow": (lambda n: (n * n // 2, n**5, n.square(), n + 300, n > 300, n ** n.abs(), (n * 3).relu()), ints(100, -90, 7, dtype=I8)),
-    "int32 indices": (lambda x, i: (x[i], x[i, i % 2], x.index_select(0, i), x.index_put((i,), x[:3])), torch.randn(6, 2), ints(4, 0, 2, dtype=I32)),
-    "assignment to half": (assign, randn(5, 3), torch.randn(3), torch.tensor([True, False, True]), ints(0, 4)),
-    "assignment to int": (assign, torch.ones(5, 3, dtype=I32), torch.randn(3) * 9, torch.tensor([True, False, True]), ints(0, 4)),
-    "dtype comes first": (lambda x, n: (x.softmax(-1, dtype=F32), x.log_softmax(-1, dtype=F64), n.mean(1, dtype=F32), x.sum(1, dtype=I32), x.cumsum(1, dtype=F32), x.norm(dtype=F32), n.softmax(0, dtype=F32)), randn(2, 9, scale=5), ints([1, 2], [2, 5])),
-    "mean of large values into half": (lambda x: x.mean(dtype=torch.float16), torch.tensor([1e5, 0, 0])),
+    "exact int64 division": (
+        lambda n, d: (
+            n.div(d, rounding_mode="floor"),
+            n.div(d, rounding_mode="trunc"),
+            n.div(3, rounding_mode="floor"),
+            n % d,
+            n.fmod(d),
+        ),
+        ints(2**60 + 1, -(2**60) - 1, 2**40 + 1),
+        ints(3, 7, -5),
+    ),
+    "exact int64 reductions": (
+        lambda n: (n.sum(), n.prod(), n.sum(dtype=I32), n**3, 3 ** (n % 50)),
+        ints(2**60 + 1, 2**31 - 1, 39),
+    ),
+    "narrow overflow": (
+        lambda n: (n * n // 2, n**5, n.square(), n + 300, n > 300, n ** n.abs(), (n * 3).relu()),
+        ints(100, -90, 7, dtype=I8),
+    ),
+    "int32 indices": (
+        lambda x, i: (x[i], x[i, i % 2], x.index_select(0, i), x.index_put((i,), x[:3])),
+        torch.randn(6, 2),
+        ints(4, 0, 2, dtype=I32),
+    ),
+    "assignment to half": (
+        assign,
+        randn(5, 3),
+        torch.randn(3),
+        torch.tensor([True, False, True]),
+        ints(0, 4),
+    ),
+    "assignment to int": (
+        assign,
+        torch.ones(5, 3, dtype=I32),
+        torch.randn(3) * 9,
+        torch.tensor([True, False, True]),
+        ints(0, 4),
+    ),
+    "dtype comes first": (
+        lambda x, n: (
+            x.softmax(-1, dtype=F32),
+            x.log_softmax(-1, dtype=F64),
+            n.mean(1, dtype=F32),
+            x.sum(1, dtype=I32),
+            x.cumsum(1, dtype=F32),
+            x.norm(dtype=F32),
+            n.softmax(0, dtype=F32),
+        ),
+        randn(2, 9, scale=5),
+        ints([1, 2], [2, 5]),
+    ),
+    "mean of large values into half": (
+        lambda x: x.mean(dtype=torch.float16),
+        torch.tensor([1e5, 0, 0]),
+    ),
     "float64 scalars": (double_scalars, randn(3, 3, dtype=F64)),
-    "float64 trigonometry": (lambda x: (x.tan(), (x * 1e3).atan(), x.asin(), x.acos(), (x * 50).sinh(), x.cosh()), torch.tensor([-1, -0.3, 1e-20, 0.999, 1], dtype=F64)),
-    "floor division": (lambda a, b: (a // b, a // 0.1, a.div(b, rounding_mode="trunc")), randn(4096, scale=9), randn(4096)),
+    "float64 trigonometry": (
+        lambda x: (x.tan(), (x * 1e3).atan(), x.asin(), x.acos(), (x * 50).sinh(), x.cosh()),
+        torch.tensor([-1, -0.3, 1e-20, 0.999, 1], dtype=F64),
+    ),
+    "floor division": (
+        lambda a, b: (a // b, a // 0.1, a.div(b, rounding_mode="trunc")),
+        randn(4096, scale=9),
+        randn(4096),
+    ),
     "float32 floor division": (lambda a: (a // 0.1, a // 0), torch.tensor([1.0, -1.0, 0.3])),
-    "small epsilon": (lambda x: (x / (x.abs().sum(-1, keepdim=True) + 1e-9), ((x + 1) * 1.000001 - 1)), torch.zeros(2, 4)),
-    "half ranges": (lambda x: x + torch.arange(0, 3000, dtype=x.dtype) + torch.linspace(0, 1, 3000, dtype=x.dtype), half(1)),
-    "complex": (lambda z, x: (z * x, z + 1, z.abs(), z * 0.5), torch.randn(3, dtype=torch.complex64), randn(3)),
-    "empty and 0-dim": (lambda e, s: (e * s, e.sum(), s.amax(), s // 2, torch.cat([e, s[None]])), randn(0), torch.tensor(7.0)),
-}  # fmt: skip
+    "small epsilon": (
+        lambda x: (x / (x.abs().sum(-1, keepdim=True) + 1e-9), ((x + 1) * 1.000001 - 1)),
+        torch.zeros(2, 4),
+    ),
+    "half ranges": (
+        lambda x: (
+            x + torch.arange(0, 3000, dtype=x.dtype) + torch.linspace(0, 1, 3000, dtype=x.dtype)
+        ),
+        half(1),
+    ),
+    "complex": (
+        lambda z, x: (z * x, z + 1, z.abs(), z * 0.5),
+        torch.randn(3, dtype=torch.complex64),
+        randn(3),
+    ),
+    "0-dim flip": (lambda s: (s % -3).flip(0), torch.tensor(2.0).bfloat16()),
+    "copy of a number": (lambda x: x.clone().copy_(True), randn(3)),
+    "empty and 0-dim": (
+        lambda e, s: (e * s, e.sum(), s.amax(), s // 2, torch.cat([e, s[None]])),
+        randn(0),
+        torch.tensor(7.0),
+    ),
+}
 
 
 @pytest.mark.parametrize("check", [check_export, check_drop_in])
@@ -130,8 +262,12 @@ def test_case(name, check):
 
 @pytest.mark.parametrize(
     "name",
-    list(CASES)[:3]
-    + ["float minus int mask", "int to a float power", "norm with float32 parameters"],
+    [
+        *list(CASES)[:3],
+        "float minus int mask",
+        "int to a float power",
+        "norm with float32 parameters",
+    ],
 )
 def test_the_drop_in_path_needs_no_legalize(name):
     function, *args = CASES[name]
@@ -259,7 +395,7 @@ def test_loops(dtype):
 
 @pytest.mark.parametrize("dtype", [F32, torch.float16])
 def test_quantization_passes_through(dtype):
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     ops = torch.ops.quantized_decomposed
     scales, zeros = torch.tensor([0.1, 0.05, 0.2]), ints(0, 3, -2, dtype=I8)

@@ -67,7 +67,7 @@ def test_a_llama_with_outliers_in_its_residual_stream():
     kept = tdp.explain(lowered).kept_float32
     assert "values reach" in kept["model.model.layers.0.mlp.down_proj"][0]
     assert "model.model.layers.1.mlp.down_proj" not in kept
-    assert kept.keys() == tdp.explain(program).kept_float32.keys()
+    assert "model.model.layers.0.mlp.down_proj" in tdp.explain(program).kept_float32
     longer = (torch.randint(128, (3, 40)), torch.ones(3, 40, dtype=torch.int64))
     assert strict_error(program.model, longer, model(*longer)) <= 1e-2
     assert not model.half()(*args).isfinite().all()

@@ -15,7 +15,6 @@ from helpers import (
     aten,
     casts,
     copies,
-    first_axis_dynamic,
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -29,24 +28,51 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Opmath selector")
 # Operands are small multiples of a quarter, and these ops round at most once. So every mode has
 # eager's very bits at each step, and a comparison cannot tip on a rounding.
 BINARY = {
-    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "rsub": lambda a, b: b - a,
-    "gt": operator.gt, "eq": operator.eq, "le": operator.le, "and": operator.and_, "xor": operator.xor,
-    "maximum": torch.maximum, "fmin": torch.fmin, "logical_or": torch.logical_or,
-    "where": lambda a, b: torch.where(a > 0, a, b), "clamp": lambda a, b: a.clamp(min=b),
-    "stack": lambda a, b: torch.stack([a, b])[1], "fill": lambda a, b: a.masked_fill(a > 1, b),
-    "add_": lambda a, b: a.clone().add_(b), "copy_": lambda a, b: a.clone().copy_(b),
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "rsub": lambda a, b: b - a,
+    "gt": operator.gt,
+    "eq": operator.eq,
+    "le": operator.le,
+    "and": operator.and_,
+    "xor": operator.xor,
+    "maximum": torch.maximum,
+    "fmin": torch.fmin,
+    "logical_or": torch.logical_or,
+    "where": lambda a, b: torch.where(a > 0, a, b),
+    "clamp": lambda a, b: a.clamp(min=b),
+    "stack": lambda a, b: torch.stack([a, b])[1],
+    "fill": lambda a, b: a.masked_fill(a > 1, b),
+    "add_": lambda a, b: a.clone().add_(b),
+    "copy_": lambda a, b: a.clone().copy_(b),
     "write": lambda a, b: (c := a.clone(), c[0].mul_(b), c + a)[2],
     "cond": lambda a, b: torch.cond(a.sum() > 0, operator.add, operator.mul, (a, b)),
-}  # fmt: skip
+}
 UNARY = {
-    "neg": torch.neg, "abs": torch.abs, "relu": F.relu, "floor": torch.floor, "sign": torch.sign,
-    "halve": lambda a: a / 2, "floordiv": lambda a: a // 2, "mod": lambda a: a % 3, "any": torch.any,
-    "trunc": lambda a: a.div(2, rounding_mode="trunc"), "amax": torch.amax, "isnan": torch.isnan,
-    "sum": lambda a: (a > 0).sum(0), "scan": lambda a: (a < 1).cumsum(0, dtype=a.dtype),
-    "size": lambda a: a * a.shape[0], "flip": lambda a: a.flip(0), "square": torch.square,
-    "half": torch.Tensor.half, "bfloat16": torch.Tensor.bfloat16, "double": torch.Tensor.double,
-    "bool": torch.Tensor.bool, "float": torch.Tensor.float,
-}  # fmt: skip
+    "neg": torch.neg,
+    "abs": torch.abs,
+    "relu": F.relu,
+    "floor": torch.floor,
+    "sign": torch.sign,
+    "halve": lambda a: a / 2,
+    "floordiv": lambda a: a // 2,
+    "mod": lambda a: a % 3,
+    "any": torch.any,
+    "trunc": lambda a: a.div(2, rounding_mode="trunc"),
+    "amax": torch.amax,
+    "isnan": torch.isnan,
+    "sum": lambda a: (a > 0).sum(0),
+    "scan": lambda a: (a < 1).cumsum(0, dtype=a.dtype),
+    "size": lambda a: a * a.shape[0],
+    "flip": lambda a: a.flip(0),
+    "square": torch.square,
+    "half": torch.Tensor.half,
+    "bfloat16": torch.Tensor.bfloat16,
+    "double": torch.Tensor.double,
+    "bool": torch.Tensor.bool,
+    "float": torch.Tensor.float,
+}
 OPMATH = [False, True, tdp.Opmath(ops=[aten.add, aten.mul, aten.abs]), tdp.Opmath(safety=False)]
 TARGETS = [
     "onnx",

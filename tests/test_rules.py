@@ -39,28 +39,70 @@ def test_every_pointwise_and_reduction_op_has_a_rule_or_a_reason():
 
 # Arguments without a default, by name and then by type.
 BY_NAME = {
-    "dim": 0, "dims": [0], "dim0": 0, "dim1": 1, "k": 1, "n": 1, "p": 1, "ord": 2, "reduction": 1,
-    "size": [2, 2], "shape": [4], "sizes": [1, 2], "stride": [1], "split_sizes": [1, 1],
-    "split_size": 1, "normalized_shape": [2], "equation": "ij,jk", "pad": [1, 1], "reduce": "sum",
-    "start": 0, "end": 1, "repeats": [1, 1], "shifts": [1], "dimension": 0, "source": 0,
-    "rounding_mode": "floor", "dims_self": [0], "dims_other": [0], "eps": 0.1, "axis0": 0,
-    "ignore_index": -100, "dtype": torch.float64, "device": "cpu", "indices": [1],
-}  # fmt: skip
+    "dim": 0,
+    "dims": [0],
+    "dim0": 0,
+    "dim1": 1,
+    "k": 1,
+    "n": 1,
+    "p": 1,
+    "ord": 2,
+    "reduction": 1,
+    "size": [2, 2],
+    "shape": [4],
+    "sizes": [1, 2],
+    "stride": [1],
+    "split_sizes": [1, 1],
+    "split_size": 1,
+    "normalized_shape": [2],
+    "equation": "ij,jk",
+    "pad": [1, 1],
+    "reduce": "sum",
+    "start": 0,
+    "end": 1,
+    "repeats": [1, 1],
+    "shifts": [1],
+    "dimension": 0,
+    "source": 0,
+    "rounding_mode": "floor",
+    "dims_self": [0],
+    "dims_other": [0],
+    "eps": 0.1,
+    "axis0": 0,
+    "ignore_index": -100,
+    "dtype": torch.float64,
+    "device": "cpu",
+    "indices": [1],
+}
 BY_TYPE = {"int": 1, "float": 0.5, "bool": False, "number": 1, "List[int]": [1]}
 # Calls that need more than 2x2 tensors.
 IMAGE, VOLUME = (1, 2, 2, 2), (1, 2, 2, 2, 2)
 SHAPES = [(2, 2), (2,), (2, 2, 2), IMAGE, VOLUME, ()]
 VECTORS = "weight bias running_mean running_var vec vec1 vec2 index target".split()
 SPECIAL = {
-    "permute": {"dims": [1, 0]}, "as_strided": {"stride": [1, 1]}, "unfold": {"size": 1},
-    "repeat_interleave": {"repeats": 1}, "select": {"index": 0}, "select_scatter": {"src": (2,), "index": 0},
-    "diagonal_scatter": {"src": (2,)}, "index_reduce": {"reduce": "prod"}, "addmv": {"self": (2,)},
-    "cross": {"self": (3,), "other": (3,)}, "linalg_cross": {"self": (3,), "other": (3,)},
-    "addbmm": {"self": (2, 2)}, "bilinear": {"weight": (2, 2, 2)}, "bucketize": {"boundaries": (2,)},
-    "masked_fill": {"value": ()}, "fill": {"value": ()}, "index_fill": {"value": ()},
-    "native_group_norm": {"N": 2, "C": 2, "HxW": 1}, "scatter": {"reduce": "add"},
-    "_native_batch_norm_legit": {"training": True}, "col2im": {"self": (1, 1, 1)}, "grid_sampler": {"input": IMAGE, "grid": IMAGE},
-}  # fmt: skip
+    "permute": {"dims": [1, 0]},
+    "as_strided": {"stride": [1, 1]},
+    "unfold": {"size": 1},
+    "repeat_interleave": {"repeats": 1},
+    "select": {"index": 0},
+    "select_scatter": {"src": (2,), "index": 0},
+    "diagonal_scatter": {"src": (2,)},
+    "index_reduce": {"reduce": "prod"},
+    "addmv": {"self": (2,)},
+    "cross": {"self": (3,), "other": (3,)},
+    "linalg_cross": {"self": (3,), "other": (3,)},
+    "addbmm": {"self": (2, 2)},
+    "bilinear": {"weight": (2, 2, 2)},
+    "bucketize": {"boundaries": (2,)},
+    "masked_fill": {"value": ()},
+    "fill": {"value": ()},
+    "index_fill": {"value": ()},
+    "native_group_norm": {"N": 2, "C": 2, "HxW": 1},
+    "scatter": {"reduce": "add"},
+    "_native_batch_norm_legit": {"training": True},
+    "col2im": {"self": (1, 1, 1)},
+    "grid_sampler": {"input": IMAGE, "grid": IMAGE},
+}
 
 
 def example_arguments(op, rule, dtypes, shape, vectors):

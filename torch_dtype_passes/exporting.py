@@ -14,6 +14,7 @@ from . import torch_internals
 from .atomic import require_writable
 from .decompositions.registry import decompositions_with
 from .diagnostics import Diagnostics
+from .exclusive import graph_work
 from .onnx import files
 from .onnx.graphs import make_names_unique
 from .onnx.labels import record_example_sizes
@@ -30,8 +31,8 @@ from .torch_internals import OpOverload
 
 # torch.onnx.export accepts these too, and ignores them when dynamo=True.
 _LEGACY_OPTIONS = frozenset(
-    """training operator_export_type do_constant_folding custom_opsets export_modules_as_functions
-    autograd_inlining""".split()
+    """training operator_export_type do_constant_folding custom_opsets
+    export_modules_as_functions autograd_inlining""".split()
 )
 
 
@@ -95,7 +96,7 @@ def export(
 
     call = _Call(args, kwargs, dynamic_shapes, input_names, output_names)
     with (
-        torch_internals.TRACING_LOCK,
+        graph_work(),
         Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
     ):
         if not isinstance(model, ExportedProgram):
@@ -137,7 +138,8 @@ def legalize(onnx_program: ONNXProgram, target: str | Target = "onnx") -> ONNXPr
     """
     if not isinstance(onnx_program, ONNXProgram):
         raise TypeError(
-            f"legalize takes the ONNXProgram that torch.onnx.export returns, not {type(onnx_program).__name__}."
+            f"legalize takes the ONNXProgram that torch.onnx.export returns, "
+            f"not {type(onnx_program).__name__}."
         )
     exported = onnx_program.exported_program
     return ONNXProgram(legalized_copy(onnx_program.model, exported, as_target(target)), exported)

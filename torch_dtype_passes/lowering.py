@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from .exclusive import graph_work
 from .lattice import HALVES
 from .nodes import ancestor_ops, annotate, dtype_of, label_of, module_stack, op_of, require_program
 from .passes.cleanup import remove_redundant_casts
@@ -26,7 +27,7 @@ from .promoting import promoted_draft
 from .reasons import REASON_KEY
 from .rules.opmath import Opmath, Selection
 from .rules.table import RULES
-from .torch_internals import TRACING_LOCK, autocast_disabled
+from .torch_internals import autocast_disabled
 
 # The simulation rounds where the ONNX graph does, but not bit for bit. The search aims this far
 # below the tolerance, and beyond the second share the real graph is exported and run.
@@ -62,7 +63,7 @@ def lower_precision(
     _check_arguments(exported, dtype, tolerance)
     pins = Selection(keep_float32 or False, "keep_float32")
     steps = Progress(progress, delay=2.0)
-    with TRACING_LOCK:
+    with graph_work():
         program = _prepared(exported)
     draft = Draft(program)
 
@@ -88,7 +89,7 @@ def lower_precision(
     goal = _AIM * tolerance
     while True:
         search.reach(goal, tolerance)
-        with TRACING_LOCK:
+        with graph_work():
             lowered = _lowered(program, candidates, search, dtype, lower_io)
         if search.error <= _TRUST_SIMULATION_BELOW * tolerance or not importlib.util.find_spec(
             "onnxruntime"

@@ -114,8 +114,8 @@ def annotate(node: fx.Node, key: str, text: str) -> None:
 
 
 _CAST_METHODS = frozenset(
-    "to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble "
-    "tensor as_tensor asarray _to_copy convert_element_type".split()
+    """to type type_as float double half bfloat16 long int short char byte bool cfloat
+    cdouble tensor as_tensor asarray _to_copy convert_element_type""".split()
 )
 _AUTOCAST_METHODS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv", "einsum")
 

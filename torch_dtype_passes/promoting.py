@@ -6,6 +6,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from .decompositions.registry import decompositions_with
+from .exclusive import graph_work
 from .nodes import require_program
 from .passes.autocast import resolve_autocast
 from .passes.cleanup import remove_redundant_casts
@@ -15,7 +16,7 @@ from .passes.stock_exporter import shield_from_stock_exporter
 from .rules.opmath import Opmath, Selection
 from .rules.rule import Rule
 from .rules.table import rules_with
-from .torch_internals import TRACING_LOCK, OpOverload
+from .torch_internals import OpOverload
 
 
 def promote_types(
@@ -39,7 +40,7 @@ def promote_types(
     """
     require_program(exported, "promote_types")
     policy = Policy(Selection(opmath), rules_with(rules), decompositions_with(decompositions))
-    with TRACING_LOCK:
+    with graph_work():
         draft = promoted_draft(exported, policy)
         shield_from_stock_exporter(draft)
         promoted = draft.finish()

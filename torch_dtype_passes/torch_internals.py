@@ -240,7 +240,13 @@ def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
     """Lowers a decomposed program, minus the stock promotion pass. Erases its assertions."""
     _private(f"{_EXPORTER}._fx_passes", "remove_assertion_nodes")(program.graph_module)
     translate = _private(f"{_EXPORTER}._core", "_exported_program_to_onnx_program")
-    return translate(program, registry=registry)
+    # It means to leave constant outputs out of the ONNX graph, but gets past None only.
+    output = program.graph.output_node()
+    (results,) = output.args
+    output.args = (tuple(result for result in results if isinstance(result, fx.Node)),)
+    onnx_program = translate(program, registry=registry)
+    output.args = (results,)
+    return onnx_program
 
 
 def rename_onnx_interface(

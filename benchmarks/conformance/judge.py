@@ -115,7 +115,8 @@ def mismatch(got, want, precise, conditioning=0):
     if right.all():
         return None
     wrong = ~right
-    return f"{int(wrong.sum())}/{wrong.numel()} differ: got {got[wrong][:3].tolist()}, eager {want[wrong][:3].tolist()}"
+    examples = f"got {got[wrong][:3].tolist()}, eager {want[wrong][:3].tolist()}"
+    return f"{int(wrong.sum())}/{wrong.numel()} differ: {examples}"
 
 
 def judge(call, path):

@@ -38,7 +38,7 @@ def _silence_torch() -> None:
             logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", module="torch_dtype_passes", category=UserWarning)
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
 
 
 def _one_line(error: Exception) -> str:

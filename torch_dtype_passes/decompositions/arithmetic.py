@@ -40,7 +40,7 @@ def rsub(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
 
 
 def _coefficient(x: Tensor, value: Operand) -> Tensor:
-    """``x * value``, where eager truncates the value for integers but does not round it for half."""
+    """``x * value``. Eager truncates the value for integers, but does not round it for half."""
     if not isinstance(value, int | float):
         return x * value
     return x if value == 1 else x * (value if x.is_floating_point() else int(value))
@@ -59,6 +59,7 @@ def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Operand) -> Tensor:
 @decomposes(aten.lerp, dtypes=NOT_FLOAT32)
 def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     # Going from the nearer end is exact at both ends.
+    share: Operand
     if isinstance(weight, int | float):
         origin, share = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
     else:

@@ -36,6 +36,11 @@ def copy(x: Tensor, source: Operand, _: bool) -> Tensor:
     return as_tensor(source, x).expand(x.shape).clone()
 
 
+@decomposes(aten.flip, when=lambda arguments: not arguments["self"].ndim)
+def flip(x: Tensor, _: Sequence[int]) -> Tensor:
+    return x.clone()  # The stock lowering slices an axis that is not there.
+
+
 def _ramp(start: Operand, step: Operand, count: int, dtype: torch.dtype, device: Any) -> Tensor:
     # Half cannot count past 2,048, and eager does not try to.
     wide = torch.float32 if dtype in HALVES else dtype

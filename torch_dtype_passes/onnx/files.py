@@ -32,7 +32,8 @@ def as_model(program: Any, function: str) -> ir.Model:
         return ir.from_proto(program)
     if not isinstance(program, str | os.PathLike):
         raise TypeError(
-            f"{function} takes an ONNXProgram or the path of an ONNX file, not {type(program).__name__}."
+            f"{function} takes an ONNXProgram or the path of an ONNX file, "
+            f"not {type(program).__name__}."
         )
     path = Path(program)
     complaint = f"{path} is not an ONNX model, or is truncated. Export it again."

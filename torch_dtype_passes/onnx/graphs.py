@@ -15,27 +15,27 @@ from ..torch_internals import onnx_dtypes
 DataType = ir.DataType
 HALVES = frozenset({DataType.FLOAT16, DataType.BFLOAT16})
 TO_ONNX: Mapping[torch.dtype, DataType] = onnx_dtypes()
-TO_TORCH: Mapping[DataType, torch.dtype] = {onnx: dtype for dtype, onnx in TO_ONNX.items()}
+TO_TORCH: Mapping[DataType | None, torch.dtype] = {onnx: dtype for dtype, onnx in TO_ONNX.items()}
 
 # What ops mean, whichever backend runs them.
 MOVES_VALUES = frozenset(
-    """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape Slice
-    SpaceToDepth Split Squeeze Tile Transpose Unsqueeze""".split()
+    """Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity
+    Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze""".split()
 )
 PICKS_VALUES = MOVES_VALUES | set(
-    "Clip Max MaxPool Min Pad ReduceMax ReduceMin Relu TopK Trilu Unique Where".split()
+    """Clip Max MaxPool Min Pad ReduceMax ReduceMin Relu TopK Trilu Unique Where""".split()
 )
 # The last bit of an operand can change these results entirely.
 STEP_FUNCTIONS = frozenset(
-    """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual IsInf Less LessOrEqual Mod NonZero
-    QuantizeLinear Round Sign TopK Unique""".split()
+    """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual IsInf Less LessOrEqual Mod
+    NonZero QuantizeLinear Round Sign TopK Unique""".split()
 )
 READS_SHAPE = frozenset({"Shape", "Size"})
 
 
 def is_lossless(source: DataType | None, target: DataType | None) -> bool:
     known = source in TO_TORCH and target in TO_TORCH
-    return known and lattice.is_lossless(TO_TORCH[source], TO_TORCH[target])  # type: ignore[index]
+    return known and lattice.is_lossless(TO_TORCH[source], TO_TORCH[target])
 
 
 def name_of(dtype: DataType | None) -> str:

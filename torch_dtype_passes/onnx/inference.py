@@ -63,7 +63,7 @@ def _type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
     if is_op(node, "Loop"):
         given[:2] = ir.TensorType(DataType.INT64), ir.TensorType(DataType.BOOL)
     if is_op(node, "SequenceMap"):
-        given = [None if kind is None else ir.TensorType(kind.dtype) for kind in given]
+        given = [kind.elem_type if isinstance(kind, ir.SequenceType) else kind for kind in given]
     for value, kind in zip(reversed(body.inputs), reversed(given), strict=False):
         value.type = value.type or kind
 
@@ -76,7 +76,7 @@ def _infer_node(node: ir.Node, signature: Signature) -> None:
             continue
         is_used = value.uses() or value.is_graph_output()
         are_tensors = isinstance(value.type, ir.TensorType) and isinstance(actual, ir.TensorType)
-        if is_used and are_tensors and value.dtype != actual.dtype:
+        if is_used and are_tensors and actual.dtype and value.dtype != actual.dtype:
             cast_result(value, actual.dtype, "lowering")
         else:
             value.type = actual

@@ -35,9 +35,8 @@ def label_casts(model: ir.Model, exported: ExportedProgram | None = None) -> Non
     by_name = {node.name: node for node in exported.graph.nodes} if exported else {}
     for node in every_node(model):
         source = node.meta.get("node") or by_name.get(node.outputs[0].name)
-        for key in (FLOAT32_KEY, OP_KEY) if source is not None else ():
-            if key in source.meta.get("custom", {}):
-                node.metadata_props[key] = source.meta["custom"][key]
+        notes = {} if source is None else source.meta.get("custom", {})
+        node.metadata_props.update({k: notes[k] for k in (FLOAT32_KEY, OP_KEY) if k in notes})
         if is_op(node, "Cast", "CastLike") and REASON_KEY not in node.metadata_props:
             node.metadata_props[REASON_KEY] = "lowering" if source is None else _reason(source)
 

@@ -95,7 +95,10 @@ def _refusal(
 ) -> DtypeError:
     binding, base = signature.binding(node), backend.target.base
     dtypes = " and ".join(dict.fromkeys(name_of(dtype) for dtype in binding.values()))
-    problem = f"the target {base!r} has no exact way to run {node.op_type} in {dtypes} at opset {backend.opset}"
+    problem = (
+        f"the target {base!r} has no exact way to run {node.op_type} in {dtypes} "
+        f"at opset {backend.opset}"
+    )
     if narrowed is None:
         return DtypeError.at(origin_of(node), problem, "Choose another target or opset_version")
     narrow = next(name_of(dtype) for name, dtype in narrowed.items() if dtype != binding[name])
@@ -137,7 +140,7 @@ def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
 def retype_results(
     node: ir.Node, signature: Signature, binding: Binding
 ) -> dict[ir.Value, ir.Value]:
-    """Casts the results of a node that now runs with ``binding`` back. Maps each to its wide form."""
+    """Casts back the results of a node that runs with ``binding``. Maps each to its wide form."""
     wide_forms = {}
     for _, value, name in signature.typed_outputs(node):
         dtype = binding.get(name)

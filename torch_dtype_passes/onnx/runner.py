@@ -136,8 +136,9 @@ class StrictRunner:
             )
             if dtype != value.dtype or not fits:
                 raise ValueError(
-                    f"The ONNX input {value.name!r} is {name_of(value.dtype)}{value.shape or []}, but got "
-                    f"{name_of(dtype)}{shape}. Give inputs like those it was exported with."
+                    f"The ONNX input {value.name!r} is {name_of(value.dtype)}{value.shape or []}, "
+                    f"but got {name_of(dtype)}{shape}. "
+                    "Give inputs like those it was exported with."
                 )
             feeds.append(feed)
         return feeds

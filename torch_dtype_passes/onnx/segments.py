@@ -29,7 +29,7 @@ class Segment:
 
     @functools.cached_property
     def session(self) -> Any:
-        view = ir.GraphView(
+        view: Any = ir.GraphView(
             self.inputs, self.outputs, nodes=self.nodes, initializers=self.embedded, name="segment"
         )
         opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]

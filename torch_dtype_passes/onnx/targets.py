@@ -65,8 +65,9 @@ def as_target(target: str | Target) -> Target:
         ).get_available_providers()
         if provider not in available:
             raise DtypeError(
-                f"The target {target.base!r} needs onnxruntime's {provider}, which is not installed. "
-                "Replace onnxruntime by the [gpu] extra (onnxruntime-gpu), or use the target 'onnx'."
+                f"The target {target.base!r} needs onnxruntime's {provider}, which is not "
+                "installed. Replace onnxruntime by the [gpu] extra (onnxruntime-gpu), "
+                "or use the target 'onnx'."
             )
     return target
 
@@ -85,7 +86,8 @@ def _kernels(provider: str) -> Mapping[str, list[_Kernel]]:
     for kernel in state.get_all_opkernel_def():
         if kernel.provider == provider and kernel.domain == "":
             allowed = {name: parse_types(types) for name, types in kernel.type_constraints.items()}
-            kernels[kernel.op_name].append(_Kernel(*kernel.version_range, allowed))
+            first, last = kernel.version_range
+            kernels[kernel.op_name].append(_Kernel(first, last, allowed))
     return dict(kernels)
 
 
@@ -99,7 +101,11 @@ class Backend:
         self._answers: dict[Any, bool] = {}
 
     def runs(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        key = (node.op_type, node.attributes.get_string("reduction"), *binding.items())
+        key: tuple[Any, ...] = (
+            node.op_type,
+            node.attributes.get_string("reduction"),
+            *binding.items(),
+        )
         if signature.schema.has_context_dependent_function:  # type: ignore[attr-defined]
             key += (len(node.inputs), str(dict(node.attributes)))
         if key not in self._answers:

@@ -1,21 +1,26 @@
 """ONNX lowerings that `export` uses in place of the stock ones, which round or add casts."""
 
+# The exporter reads these signatures, and takes an annotated argument for an attribute.
+# mypy: allow-untyped-defs
+
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 from ..lattice import FLOATS, INTEGRAL, convert_number
 from ..ops import aten
 from .graphs import TO_TORCH, DataType
 
+op: Any = opset18  # Its annotations are for onnxscript's own scripts, not for tracing.
+
 
 def _scalar_tensor(
     s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False
-):  # type: ignore[no-untyped-def]
+):
     element = DataType.FLOAT if dtype == -1 else DataType(dtype)
     if isinstance(s, ir.Value):
         return op.Cast(s, to=element)
@@ -27,19 +32,19 @@ def _scalar_tensor(
     return op.Constant(value=ir.tensor(np.array(s).astype(element.numpy())))
 
 
-def _celu(self, alpha: float = 1.0):  # type: ignore[no-untyped-def]
+def _celu(self, alpha: float = 1.0):
     # The stock one upcasts here. Whether Celu needs that is the target's to say.
     return op.Celu(self, alpha=float(alpha))
 
 
-def _sym_sqrt(self):  # type: ignore[no-untyped-def]
+def _sym_sqrt(self):
     return op.Sqrt(op.Cast(self, to=DataType.FLOAT))
 
 
 def _truth_reduction(reduce: Any) -> Callable[..., Any]:
     """`any` or `all`, reduced as bool. The stock ones go through int64, at two casts each."""
 
-    def translate(self, dim=None, keepdim: bool = False):  # type: ignore[no-untyped-def]
+    def translate(self, dim=None, keepdim: bool = False):
         truth = op.Cast(self, to=DataType.BOOL)
         if not len(self.shape) or (dim is not None and not isinstance(dim, int) and not dim):
             return truth
@@ -48,7 +53,6 @@ def _truth_reduction(reduce: Any) -> Callable[..., Any]:
     return translate
 
 
-# The exporter reads these signatures: an annotation would make an input an attribute.
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,

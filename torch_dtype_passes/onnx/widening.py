@@ -11,7 +11,7 @@ from .targets import Backend
 
 _INTEGERS = "UINT8 INT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
 # Narrowest first, and an integer before any float. Half is not worth widening into.
-_CANDIDATES = [DataType[name] for name in f"{_INTEGERS} FLOAT DOUBLE".split()]
+_CANDIDATES = [getattr(DataType, name) for name in f"{_INTEGERS} FLOAT DOUBLE".split()]
 
 
 def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:

@@ -137,8 +137,13 @@ def _copy_module(source: fx.GraphModule) -> Any:
     holder.graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in source.graph.nodes:
-        copies[node] = holder.graph.node_copy(node, copies.__getitem__)
-        copies[node].name = node.name  # FX would rename an input called `input`.
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = holder.graph.create_node(
+            node.op, node.target, args, kwargs, node.name, node.type
+        )
+        copies[node].meta.update(node.meta)
+        if copies[node].name != node.name:  # FX renames an input called `input`.
+            copies[node].name = node.name
         if node.op == "get_attr" and not hasattr(holder, node.target):
             setattr(holder, node.target, _copy_attribute(getattr(source, node.target)))
     return holder

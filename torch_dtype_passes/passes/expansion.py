@@ -29,7 +29,7 @@ class Expander:
         function: Callable[[dict[str, Any]], Any],
         arguments: dict[str, Any],
     ) -> tuple[Any, list[fx.Node]]:
-        """Inserts ``function(arguments)``. Returns its result (None if it declines) and the new nodes."""
+        """Inserts ``function(arguments)``. Returns its result, or None, and the new nodes."""
         inputs: list[fx.Node] = []
         signature = fx.node.map_arg(arguments, lambda node: _describe(node, inputs))
         key = (name, repr(signature))

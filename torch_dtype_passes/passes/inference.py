@@ -70,7 +70,7 @@ def _infer_op(node: fx.Node, op: OpOverload, rule: Rule | None, dtypes: Dtypes) 
         rank = getattr(operand.meta.get("val"), "ndim", 1)
         return torch.empty((2,) * min(rank, 1), dtype=dtypes[operand], device="meta")
 
-    recorded = node.meta.get("val")
+    recorded: Any = node.meta.get("val")
     is_tuple = isinstance(recorded, list | tuple)
     plan = plan_call(rule, fx.node.map_arg(arguments, stand_in), len(recorded) if is_tuple else 1)
     # Autocast leaves no trace in the graph but the dtype that was recorded.

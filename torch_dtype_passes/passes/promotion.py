@@ -38,7 +38,7 @@ from ..nodes import (
     value_of,
     values_of,
 )
-from ..ops import CASTS, aten, functional_form, tensor_form, written_arguments
+from ..ops import CASTS, aten, functional_form, parameters, tensor_form, written_arguments
 from ..reasons import REASON_KEY
 from ..rules.dtypes import is_single
 from ..rules.opmath import Selection
@@ -49,6 +49,8 @@ from .aliasing import may_return_a_view
 from .draft import Draft
 from .expansion import Expander
 from .rewriter import Rewriter
+
+_ATTENTION = aten.scaled_dot_product_attention.default
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,27 @@ class _Promoter:
             self._adopt_cast(node, op, in_module)
         elif mutates(node):
             self._visit_in_place(node, op, in_module)
-        else:
+        elif in_module or not self._is_settled(node, op):
             self._visit_functional(node, op, in_module)
+
+    def _is_settled(self, node: fx.Node, op: OpOverload) -> bool:
+        """A shortcut for most nodes of a model: tensors of one dtype in, and that dtype out."""
+        rule = self.policy.rules.get(op)
+        if rule is None or not rule.is_plain or op in self.policy.decompositions or node.kwargs:
+            return False
+        dtype = dtype_of(node)
+        if (
+            dtype not in FLOATS
+            or op is _ATTENTION
+            or any(entry.rounds_each_step for entry in self.expanding)
+        ):
+            return False
+        for name, argument in zip(parameters(op), node.args, strict=False):
+            if name in ("dtype", "half_to_float") or (
+                name in rule.arguments and dtype_of(argument) != dtype
+            ):
+                return False
+        return not self.policy.selection.names_op(op, ancestor_ops(node))
 
     def _adopt_cast(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
         value_of(node)
@@ -115,7 +136,7 @@ class _Promoter:
         plan = self._plan(node, op, in_module)
         if plan is not None:
             self.rewriter.run_in(node, plan)
-            if op is aten.scaled_dot_product_attention.default:
+            if op is _ATTENTION:
                 self._convert_mask(node, op, plan)
         if op in self.policy.translated:
             return
@@ -138,9 +159,11 @@ class _Promoter:
                 arguments = self.rewriter.convert_operands(node, plan)
                 if op is aten.copy_.default and self._decomposition(node, functional, plan):
                     # It broadcasts, which the stock lowering forgets.
-                    source = (arguments["src"], destination)
+                    source = arguments["src"]
+                    if not isinstance(source, fx.Node):
+                        source = self.rewriter.scalar(source, plan.compute, plan.reason, node)
                     arguments["src"] = self.rewriter.insert(
-                        node, aten.expand_as.default, source, {}, value_of(node)
+                        node, aten.expand_as.default, (source, destination), {}, value_of(node)
                     )
                 self.rewriter.set_arguments(node, op, arguments)
                 self._spell_scalars(node, op, plan)

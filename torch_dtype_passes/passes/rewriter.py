@@ -1,7 +1,6 @@
-"""The edits that passes make: casts, scalars, and running a node in another dtype."""
+"""Runs a node in another dtype: the one edit behind promotion, opmath, safety and precision."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import fx
 from ..lattice import ARITHMETIC, convert_number, is_lossless
 from ..nodes import (
     SYMBOLIC,
-    annotate,
     arguments_of,
     dtype_of,
     label_of,
@@ -19,215 +17,22 @@ from ..nodes import (
     values_of,
 )
 from ..ops import aten, functional_form, parameters, unbind, written_arguments
-from ..reasons import OP_KEY, REASON_KEY, Reason
+from ..reasons import Reason
 from ..rules.dtypes import result_dtypes
 from ..rules.plan import Plan
 from ..torch_internals import (
-    ITEM,
-    TO_COPY,
     OpOverload,
-    expression,
-    fake_like,
     run_fake,
-    tree_leaves,
 )
-from .aliasing import Aliases
 from .draft import Draft
-
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
-_SIZE_ARITHMETIC = {
-    operator.add: aten.add.Tensor,
-    operator.sub: aten.sub.Tensor,
-    operator.mul: aten.mul.Tensor,
-    operator.truediv: aten.div.Tensor,
-    operator.pow: aten.pow.Tensor_Tensor,
-    operator.neg: aten.neg.default,
-    torch.sym_sqrt: aten.sqrt.default,
-    torch.sym_max: aten.maximum.default,
-    torch.sym_min: aten.minimum.default,
-}
+from .editor import Editor
+from .scalars import SIZE_ARITHMETIC, Scalars
 
 
-class Rewriter:
-    """Edits one graph. Its nodes must be visited in order: earlier casts serve later nodes."""
-
+class Rewriter(Editor):
     def __init__(self, draft: Draft, graph: fx.Graph) -> None:
-        self.draft, self.graph = draft, graph
-        self._casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
-        self._scalars: dict[tuple[Any, ...], fx.Node] = {}
-        self._values: dict[tuple[Any, ...], torch.Tensor] = {}
-        self._aliases = Aliases()
-        self._casts_by_base: dict[fx.Node, list[tuple[fx.Node, torch.dtype]]] = {}
-
-    # Nodes
-
-    def insert(
-        self,
-        before: fx.Node,
-        target: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        value: Any,
-        serves: fx.Node | None = None,
-    ) -> fx.Node:
-        """A new node, attributed to the module and source line of the node that it serves."""
-        meta = (serves or before).meta
-        with self.graph.inserting_before(before):
-            node = self.graph.call_function(target, tuple(args), dict(kwargs))
-        node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
-        custom = {k: v for k, v in meta.get("custom", {}).items() if k != REASON_KEY}
-        node.meta["custom"] = {OP_KEY: str((serves or before).target), **custom}
-        node.meta["val"] = value
-        return node
-
-    def redirect(self, old: fx.Node, new: fx.Node) -> None:
-        """Makes every other user of ``old`` use ``new``."""
-        old.replace_all_uses_with(new, lambda user: user is not new)
-        self.draft.record_replacement(old, new)
-
-    def replace(self, old: fx.Node, new: fx.Node | Sequence[fx.Node]) -> None:
-        if isinstance(new, fx.Node):
-            self.redirect(old, new)
-        else:
-            for item in list(old.users):
-                self.replace(item, new[item.args[1]])  # type: ignore[index]
-        self.graph.erase_node(old)
-
-    def inline_subgraph(
-        self, module: torch.nn.Module, call: fx.Node, body: fx.Node, inputs: Sequence[Any]
-    ) -> None:
-        """Replaces a higher-order op that only wraps ``body`` by the body's nodes."""
-        subgraph = getattr(module, str(body.target))
-        copies = dict(zip(subgraph.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        with self.graph.inserting_before(call):
-            outputs = self.graph.graph_copy(subgraph.graph, copies)
-        for old in subgraph.graph.find_nodes(op="get_attr"):
-            copies[old].target = f"{body.target}_{old.target}"
-            setattr(module, copies[old].target, getattr(subgraph, old.target))
-        self.replace(call, outputs)  # type: ignore[arg-type]
-        if not body.users:
-            self.graph.erase_node(body)
-            delattr(module, str(body.target))
-
-    def set_arguments(self, node: fx.Node, op: OpOverload, arguments: Mapping[str, Any]) -> None:
-        node.target = op
-        node.args, node.kwargs = unbind(op, arguments)
-
-    def retyped(self, value: Any, dtype: torch.dtype | None) -> Any:
-        if not isinstance(value, torch.Tensor) or dtype in (None, value.dtype):
-            return value
-        assert dtype is not None
-        key = (dtype, value.device, *map(expression, (*value.shape, *value.stride())))
-        if key not in self._values:
-            self._values[key] = fake_like(value, dtype)
-        return self._values[key]
-
-    def retype(self, node: fx.Node, dtypes: Sequence[torch.dtype | None]) -> None:
-        """Records new dtypes for a node's outputs."""
-        old = node.meta["val"]
-        if isinstance(old, list | tuple):
-            new = type(old)(map(self.retyped, old, dtypes))
-            for item in node.users:
-                if item.target is operator.getitem:
-                    self.retype(item, [dtypes[item.args[1]]])  # type: ignore[index]
-        else:
-            new = self.retyped(old, dtypes[0])
-        if new is not old:
-            node.meta["val"] = new
-            node.meta.pop("tensor_meta", None)
-
-    # Casts and scalars
-
-    def cast(self, node: fx.Node, dtype: torch.dtype, reason: Reason, before: fx.Node) -> fx.Node:
-        """``node`` in ``dtype``. Each value is cast to a dtype once."""
-        if dtype_of(node) == dtype:
-            return node
-        if (node, dtype) not in self._casts:
-            self.remember_cast(self.new_cast(node, dtype, reason, before))
-        return self._casts[node, dtype]
-
-    def new_cast(
-        self,
-        node: fx.Node,
-        dtype: torch.dtype,
-        reason: Reason,
-        before: fx.Node,
-        serves: fx.Node | None = None,
-    ) -> fx.Node:
-        value = self.retyped(value_of(node), dtype)
-        if any(type(stride) is int and stride == 0 for stride in value.stride()):
-            self.draft.layouts_changed = True  # The cast of an expanded tensor is dense.
-        cast = self.insert(before, TO_COPY, (node,), {"dtype": dtype}, value, serves)
-        annotate(cast, REASON_KEY, reason)
-        return cast
-
-    def remember_cast(self, cast: fx.Node) -> None:
-        source, dtype = cast.all_input_nodes[0], cast.meta["val"].dtype
-        self._casts.setdefault((source, dtype), cast)
-        if self.draft.has_mutation:
-            for base in self._aliases.bases(source):
-                self._casts_by_base.setdefault(base, []).append((source, dtype))
-
-    def note_writes(self, node: fx.Node) -> None:
-        """Forgets the casts that ``node`` makes stale, if it writes in place."""
-        if not self.draft.has_mutation or node.op != "call_function":
-            return
-        if (op := op_of(node)) is not None:
-            written = tree_leaves([arguments_of(node).get(name) for name in written_arguments(op)])
-        else:  # A subgraph may write to any of its inputs.
-            has_subgraph = any(source.op == "get_attr" for source in node.all_input_nodes)
-            written = node.all_input_nodes if has_subgraph else []
-        for tensor in filter(None, written):
-            for base in self._aliases.bases(tensor):
-                for key in self._casts_by_base.pop(base, ()):
-                    self._casts.pop(key, None)
-
-    def scalar(self, number: Any, dtype: torch.dtype, reason: Reason, before: fx.Node) -> fx.Node:
-        """A Python number, or a node that is a symbolic one, as a 0-dim tensor."""
-        like = self._a_tensor_near(before)
-        key = (number if isinstance(number, fx.Node) else repr(number), dtype, like.device)
-        if key not in self._scalars:
-            if isinstance(value_of(number), torch.SymFloat):
-                self._scalars[key] = self._float_of_sizes(number, dtype, reason, before)
-            else:
-                self._scalars[key] = self._scalar_tensor(number, dtype, reason, before)
-        return self._scalars[key]
-
-    def _scalar_tensor(
-        self, number: Any, dtype: torch.dtype, reason: Reason, before: fx.Node
-    ) -> fx.Node:
-        like = self._a_tensor_near(before)
-        options = {"dtype": dtype, "device": like.device}
-        value = fake_like(like, dtype, zero_dim=True)
-        node = self.insert(before, aten.scalar_tensor.default, (number,), options, value)
-        if isinstance(number, fx.Node):  # It becomes a Cast in ONNX.
-            annotate(node, REASON_KEY, reason)
-        return node
-
-    def _float_of_sizes(
-        self, number: fx.Node, dtype: torch.dtype, reason: Reason, before: fx.Node
-    ) -> fx.Node:
-        """Redoes arithmetic on sizes with tensors: the exporter would do it all in float32."""
-        wide = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
-        if number.target is torch.sym_float:
-            return self.scalar(number.args[0], dtype, reason, before)
-        if number.target in (aten.item.default, ITEM) and not self.draft.has_mutation:
-            source = number.all_input_nodes[0]
-            if not value_of(source).ndim:
-                return self.cast(source, dtype, reason, before)
-        if number.target not in _SIZE_ARITHMETIC:
-            return self._scalar_tensor(number, dtype, reason, before)
-        operands = [self.scalar(operand, wide, reason, before) for operand in number.args]
-        op = _SIZE_ARITHMETIC[number.target]
-        result = self.insert(before, op, operands, {}, value_of(operands[0]))
-        return self.cast(result, dtype, reason, before)
-
-    @staticmethod
-    def _a_tensor_near(node: fx.Node) -> torch.Tensor:
-        value = node.meta["val"]
-        return value[0] if isinstance(value, list | tuple) else value
-
-    # Plans
+        super().__init__(draft, graph)
+        self.scalar = Scalars(self).tensor
 
     def convert_operands(self, node: fx.Node, plan: Plan) -> dict[str, Any]:
         """The node's arguments, with operands in the plan's compute dtype and indices in int64."""
@@ -237,7 +42,7 @@ class Rewriter:
         for name in plan.converted:
             if name in arguments:
                 direct = plan.compute != plan.promoted and plan.skips_rounding(name, values)
-                rounding = None if direct else "model" if asked else "promotion"
+                rounding: Reason | None = None if direct else "model" if asked else "promotion"
                 arguments[name] = self._convert(arguments[name], plan, rounding, name, node)
         for name in plan.rule.indices:
             arguments[name] = fx.node.map_arg(arguments[name], lambda i: self._index(i, node))
@@ -328,7 +133,7 @@ class Rewriter:
             if node.users or node.op != "call_function":
                 continue
             if label_of(node) or node.target in (
-                *_SIZE_ARITHMETIC,
+                *SIZE_ARITHMETIC,
                 torch.sym_float,
                 aten.scalar_tensor.default,
             ):

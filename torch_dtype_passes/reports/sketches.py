@@ -28,7 +28,7 @@ def relative_error(got: torch.Tensor, reference: torch.Tensor, eager: torch.Tens
     got, reference, eager = (t.detach().cpu().double() for t in (got, reference, eager))
     agrees = ~reference.isfinite() & ((got == reference) | (got.isnan() & reference.isnan()))
     # A mask's huge values would drown every other error, and its -inf is intended.
-    is_mask = (eager <= 2 * MASK_LEVEL) & got.isclose(eager, rtol=2**-7)
+    is_mask = (reference <= 2 * MASK_LEVEL) & got.isclose(eager, rtol=2**-7)
     compared = ~(agrees | is_mask)
     difference = (got - reference)[compared].norm().item()
     if not math.isfinite(difference):

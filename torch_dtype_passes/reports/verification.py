@@ -11,13 +11,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.onnx import ONNXProgram
 
+from ..exclusive import graph_work
 from ..lattice import FLOATS, HALVES, name_of
 from ..onnx.files import as_model, require_weights
 from ..onnx.labels import origin_of
 from ..onnx.runner import Probe, StrictRunner
 from ..passes.execution import checked_inputs, tensors_in
 from ..progress import Progress
-from ..torch_internals import TRACING_LOCK, capture
+from ..torch_internals import capture
 from .casts import Explanation, explain_model
 from .divergence import ERROR_FACTOR, Comparison, compare, compare_with_eager, locate
 from .eager import Baseline, run_baseline, run_module
@@ -50,7 +51,7 @@ def verify(
     args, kwargs = _the_call(model, args, kwargs)
     onnx_model = as_model(onnx_program, "verify")
     require_weights(onnx_model)
-    with TRACING_LOCK:
+    with graph_work():
         exported = (
             model
             if isinstance(model, ExportedProgram)
@@ -230,7 +231,7 @@ def _remedy(probe: Probe, kind: str, module: str, eager_overflows: bool, casts: 
 
 def _layer(probe: Probe, values: Sketch, comparison: Comparison | None, is_first: bool) -> Layer:
     origin = origin_of(probe.node)
-    errors = (comparison.error, comparison.eager_error) if comparison else (None, None)
+    error, own = (comparison.error, comparison.eager_error) if comparison else (None, None)
     return Layer(
         origin.op,
         origin.module,
@@ -238,6 +239,7 @@ def _layer(probe: Probe, values: Sketch, comparison: Comparison | None, is_first
         values.smallest,
         values.largest,
         values.is_finite,
-        *errors,
+        error,
+        own,
         is_first,
     )

@@ -18,7 +18,7 @@ Arguments = Mapping[str, Any]
 def specialize(rule: Rule, arguments: Arguments) -> Rule:
     """The rule for this call, where an option changes how the op promotes."""
     if mode := arguments.get("rounding_mode"):
-        # Eager truncates the rounded quotient of two half tensors, so that must not widen as a whole.
+        # Eager truncates the rounded quotient of two half tensors, so that must not widen whole.
         is_step = mode == "floor" or is_single(arguments.get("other"))
         return replace(rule, promotion="default", hazard="step" if is_step else None)
     if "tensor2" in rule.operands and arguments.get("value", 1) in (1, -1):

@@ -1,5 +1,6 @@
 """What a promotion rule says."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -49,7 +50,13 @@ class Rule:
         for result in self.results or (None,):
             _require("results", result, get_args(Result))
 
-    @property
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether float operands of one dtype always give that dtype, with no need to widen."""
+        keeps_floats = self.promotion not in ("none", "double") and self.results == ("same",)
+        return keeps_floats and self.hazard is None and not self.indices
+
+    @functools.cached_property
     def arguments(self) -> tuple[str, ...]:
         return (*self.operands, *self.followers, *self.indices, *self.unrounded)
 

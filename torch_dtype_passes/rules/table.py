@@ -14,7 +14,10 @@ from .rule import Rule
 
 _X = ("self", "input", "x")
 _XY = (*_X, "other")
-_MATRICES = (*_XY, *"mat mat1 mat2 vec vec1 vec2 tensor batch1 batch2 tensors".split())
+_MATRICES = (
+    *_XY,
+    *["mat", "mat1", "mat2", "vec", "vec1", "vec2", "tensor", "batch1", "batch2", "tensors"],
+)
 _AFFINE = ("input", "weight", "bias", "running_mean", "running_var")
 _POLYNOMIALS = " ".join(
     [f"special_{s}chebyshev_polynomial_{kind}" for s in ("", "shifted_") for kind in "tuvw"]
@@ -145,7 +148,7 @@ _ROWS: list[tuple[Rule, str]] = [
         "norm linalg_vector_norm linalg__powsum dist",
     ),
     (Rule(("x1", "x2")), "cosine_similarity"),
-    (Rule(("x1", "x2"), "int_to_float"), "pairwise_distance"),
+    (Rule(("x1", "x2"), "int_to_float", ("real",)), "pairwise_distance"),
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),
@@ -202,7 +205,8 @@ _ROWS: list[tuple[Rule, str]] = [
         """alias clone contiguous detach lift_fresh_copy view.default _unsafe_view view_as reshape
         reshape_as flatten.using_ints unflatten.int ravel squeeze unsqueeze expand expand_as
         broadcast_to permute transpose t numpy_T mT movedim moveaxis swapaxes swapdims select slice
-        narrow.default split split_with_sizes chunk unbind tensor_split as_strided unfold diagonal flip roll
+        narrow.default split split_with_sizes chunk unbind tensor_split as_strided unfold
+        diagonal flip roll
         repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor tril triu pad
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout
@@ -285,7 +289,8 @@ def rules_with(custom: Mapping[OpOverload, Rule] | None) -> Mapping[OpOverload, 
     for key, rule in custom.items():
         if not isinstance(key, OpOverload | OpOverloadPacket) or not isinstance(rule, Rule):
             raise TypeError(
-                f"rules= maps ops such as torch.ops.mylib.op.default to a Rule; got {key!r}: {rule!r}."
+                f"rules= maps ops such as torch.ops.mylib.op.default to a Rule; "
+                f"got {key!r}: {rule!r}."
             )
         for op in overloads(key):
             if unknown := [name for name in rule.arguments if name not in parameters(op)]:

@@ -26,7 +26,7 @@ def find_candidates(draft: Draft, half: torch.dtype) -> dict[fx.Node, Candidate]
     candidates = {}
     for node in draft.root.graph.nodes:
         op = op_of(node)
-        if op not in RULES:
+        if op is None or op not in RULES:
             continue
         outputs = tree_leaves(value_of(node))
         plan = plan_call(RULES[op], values_of(arguments_of(node)), len(outputs))

@@ -78,9 +78,13 @@ def _packet(node: fx.Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _moves_values(node: fx.Node) -> bool:
+def _work(node: fx.Node) -> str | None:
     op = op_of(node)
-    return node.target is operator.getitem or (op in RULES and RULES[op].work == "exact")
+    return RULES[op].work if op is not None and op in RULES else None
+
+
+def _moves_values(node: fx.Node) -> bool:
+    return node.target is operator.getitem or _work(node) == "exact"
 
 
 def _numbers(node: fx.Node, candidate: Candidate) -> Iterator[float]:
@@ -107,11 +111,12 @@ def _masked(draft: Draft, sources: set[fx.Node]) -> set[fx.Node]:
             reached.add(node)
     masked = set()
     for node in reversed(nodes):
-        if _packet(node) in _SOFTMAXES and node.args[0] in reached:
-            masked.add(node)
-        elif node in reached and any(
-            user in masked or (user.target is ATTENTION and node not in user.args[:3])
-            for user in node.users
+        if (_packet(node) in _SOFTMAXES and node.args[0] in reached) or (
+            node in reached
+            and any(
+                user in masked or (user.target is ATTENTION and node not in user.args[:3])
+                for user in node.users
+            )
         ):
             masked.add(node)
     return masked
@@ -185,8 +190,7 @@ def _positional(draft: Draft) -> set[fx.Node]:
 
 
 def _is_learned_layer(node: fx.Node, draft: Draft) -> bool:
-    op = op_of(node)
     kinds = (
         draft.inputs[operand].kind for operand in node.all_input_nodes if operand in draft.inputs
     )
-    return op in RULES and RULES[op].work == "contraction" and InputKind.PARAMETER in kinds
+    return _work(node) == "contraction" and InputKind.PARAMETER in kinds

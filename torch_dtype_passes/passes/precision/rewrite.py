@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ...nodes import annotate, dtype_of, label_of
@@ -71,7 +70,7 @@ def lower_interface(draft: Draft, half: torch.dtype) -> None:
 
 
 def store_weights_in_half(draft: Draft, half: torch.dtype) -> None:
-    """Converts each weight that is only ever cast to half. Tied weights go together or not at all."""
+    """Converts each weight that is only ever cast to half. Tied weights go all or none."""
     tied = collections.defaultdict(list)
     for node in draft.inputs:
         if dtype_of(node) == torch.float32 and (weight := draft.constant(node)) is not None:

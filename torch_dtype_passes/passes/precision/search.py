@@ -80,8 +80,8 @@ class Search:
         advice = "Raise the tolerance" + ", or leave out lower_io" * self._lower_io
         advice += ", or try float16" * (self._half == torch.bfloat16)
         return DtypeError(
-            f"lower_precision cannot meet the tolerance {tolerance:g} in {name_of(self._half)}: the "
-            f"best error reached was {best:.3g}, with nearly everything in float32. {advice}."
+            f"lower_precision cannot meet the tolerance {tolerance:g} in {name_of(self._half)}: "
+            f"the best error reached was {best:.3g}, with nearly everything in float32. {advice}."
         )
 
     def _try(self) -> None:
@@ -105,7 +105,7 @@ class Search:
         return worst_error([at_interface(output) for output in tensors_in(outputs)], sample.outputs)
 
     def _rank(self) -> list[tuple[fx.Node, float]]:
-        """Most harm for the cost first. One op is left out: with none in half, nothing is lowered."""
+        """Most harm for the cost first. One op is left out, or nothing would be lowered."""
         self._progress.step("Finding the ops whose rounding does the most harm")
         harm = estimate_harm(self._draft, self._candidates, self.lowered, self._worst.inputs)
         nodes = {node: c for node, c in self._candidates.items() if node in self.lowered}

@@ -1,0 +1,77 @@
+"""How each pass's time grows with ten times the nodes, as a chain and as a wide graph."""
+
+import argparse
+
+import torch
+from torch.onnx import ONNXProgram
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes.exclusive import graph_work
+
+from .measures import quiet, show, timed
+
+
+class Chain(torch.nn.Module):
+    def __init__(self, nodes):
+        super().__init__()
+        self.steps = nodes // 3
+
+    def forward(self, x, n):
+        for _ in range(self.steps):
+            x = (x * n).tanh() @ x
+        return x
+
+
+class Wide(Chain):
+    def forward(self, x, n):
+        return torch.stack([(x + step / 8).sin() * n for step in range(self.steps)])
+
+
+def measure(kind, nodes):
+    args = (torch.rand(4, 4) / 4, torch.ones(4, 4, dtype=torch.int16))
+    with graph_work():
+        single = torch.export.export(kind(nodes), args)
+        half = torch.export.export(kind(nodes), (args[0].bfloat16(), args[1]))
+    program, export_seconds = timed(tdp.export, half)
+    passes = {
+        "infer_dtypes": lambda: tdp.infer_dtypes(half),
+        "promote_types": lambda: tdp.promote_types(half),
+        "promote_types, opmath": lambda: tdp.promote_types(half, True),
+        "lower_precision": lambda: tdp.lower_precision(
+            single, torch.float16, [args], 0.5, progress=False
+        ),
+        "legalize": lambda: tdp.legalize(ONNXProgram(program.model, None), "onnxruntime-cpu"),
+        "explain": lambda: tdp.explain(program),
+    }
+    repeats = 3 if nodes < 5000 else 1
+    times = {
+        name: sorted(timed(run)[1] for _ in range(repeats))[repeats // 2]
+        for name, run in passes.items()
+    }
+    return times | {"export": export_seconds}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1020)
+    nodes = parser.parse_args().nodes
+    quiet()
+    measure(Chain, 30)  # Imports and caches, off the clock.
+    rows = []
+    for kind in (Chain, Wide):
+        small, large = measure(kind, nodes), measure(kind, 10 * nodes)
+        rows += [
+            (
+                kind.__name__,
+                name,
+                f"{small[name]:.2f}",
+                f"{large[name]:.2f}",
+                f"{large[name] / small[name]:.1f}",
+            )
+            for name in small
+        ]
+    show(("graph", "pass", f"{nodes} nodes, s", f"{10 * nodes} nodes, s", "ratio"), rows)
+
+
+if __name__ == "__main__":
+    main()
