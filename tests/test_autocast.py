@@ -57,11 +57,11 @@ def test_export_called_inside_autocast(drop_in):
     args = (torch.rand(1, 4, 1), torch.arange(6).view(1, 1, 6))
     with torch.autocast("cpu", dtype=torch.float16):
         want = function(*args)
-        program = (
-            tdp.promote_types(exported(function, *args))
-            if drop_in
-            else tdp.export(as_module(function), args, target=CPU)
-        )
+        if drop_in:
+            with pytest.warns(UserWarning, match="would autocast it again"):
+                program = tdp.promote_types(exported(function, *args))
+        else:
+            program = tdp.export(as_module(function), args, target=CPU)
         assert torch.is_autocast_enabled("cpu")
     if drop_in:
         program = tdp.legalize(torch.onnx.export(program, verbose=False), CPU)

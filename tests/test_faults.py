@@ -240,11 +240,22 @@ CASES = {
         half(1),
     ),
     "complex": (
-        lambda z, x: (z * x, z + 1, z.abs(), z * 0.5),
+        lambda z, x: (z * x, z + 1, z.abs(), z * 0.5, 1 - z),
         torch.randn(3, dtype=torch.complex64),
         randn(3),
     ),
     "0-dim flip": (lambda s: (s % -3).flip(0), torch.tensor(2.0).bfloat16()),
+    "integer loss": (
+        lambda a, b: F.l1_loss(a, b, reduction="none"),
+        ints(1, 5),
+        ints(3, 2, dtype=I8),
+    ),
+    "ldexp": (
+        lambda x, h, n: (x.ldexp(h).half(), h.ldexp(x), (h * 1e-3).ldexp(n), n.ldexp(h)),
+        randn(2, dtype=F64),
+        half(0.3, 1.7),
+        ints(20, -3),
+    ),
     "copy of a number": (lambda x: x.clone().copy_(True), randn(3)),
     "empty and 0-dim": (
         lambda e, s: (e * s, e.sum(), s.amax(), s // 2, torch.cat([e, s[None]])),

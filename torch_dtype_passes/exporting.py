@@ -15,6 +15,7 @@ from .atomic import require_writable
 from .decompositions.registry import decompositions_with
 from .diagnostics import Diagnostics
 from .exclusive import graph_work
+from .nodes import all_nodes
 from .onnx import files
 from .onnx.graphs import make_names_unique
 from .onnx.labels import record_example_sizes
@@ -204,5 +205,7 @@ def _translate(
     early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
     promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
     ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
+    # A call that is still there was declined, say for being complex, and needs the stock one.
+    ours -= {node.target for node in all_nodes(promoted.graph_module)} - late
     decomposed = torch_internals.decompose_for_onnx(promoted, registry, keep=ours)
     return torch_internals.translate_to_onnx(promoted_draft(decomposed, policy).finish(), registry)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import functools
+import gc
 import json
 import logging
 import multiprocessing
@@ -35,6 +36,8 @@ def _prepare():
 
 def _work(connection, seed, paths):
     _prepare()
+    draw(seed, 0)
+    gc.freeze()  # The collector need not walk torch and OpInfo again and again.
     while True:
         index, isolated = connection.recv()
         call = draw(seed, index)

@@ -99,7 +99,12 @@ def addr(x: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> T
 
 @decomposes(aten.ldexp, dtypes=FLOATS)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    return x * torch.pow(as_tensor(2.0, x), exponent)
+    return x * torch.pow(as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0, exponent)
+
+
+@decomposes(aten.sgn)
+def sgn(x: Tensor) -> Tensor:
+    return x.sign()
 
 
 @decomposes(aten.float_power, dtypes=DOUBLE)

@@ -23,6 +23,13 @@ def specialize(rule: Rule, arguments: Arguments) -> Rule:
         return replace(rule, promotion="default", hazard="step" if is_step else None)
     if "tensor2" in rule.operands and arguments.get("value", 1) in (1, -1):
         return replace(rule, hazard=None)  # No intermediate is larger than the term itself.
+    if (
+        rule.hazard == "overflow"
+        and rule.promotion == "int_to_float"
+        and _has_float_other(arguments)
+    ):
+        # `ldexp` rounds such a power of two to its own dtype before it multiplies.
+        return replace(rule, promotion="none", hazard=None)
     if arguments.get("out_int32"):
         return replace(rule, results=("int32",))
     if rule.hazard and rule.results == ("real",):
@@ -32,6 +39,11 @@ def specialize(rule: Rule, arguments: Arguments) -> Rule:
     if "end" in rule.operands and not isinstance(arguments.get("weight"), torch.Tensor):
         return replace(rule, operands=("self", "end"), followers=("weight",))
     return rule
+
+
+def _has_float_other(arguments: Arguments) -> bool:
+    other = arguments.get("other")
+    return isinstance(other, torch.Tensor) and other.is_floating_point()
 
 
 def is_single(value: Any) -> bool:

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Installs the committed project from a built wheel and from a git URL, each into a clean
+# environment outside the checkout, and exports and verifies a model there.
+set -euo pipefail
+repository=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+check() {
+    "${PYTHON:-python3}" -m venv env
+    env/bin/pip install --quiet --no-compile "${TORCH:-torch}"
+    env/bin/pip install --quiet --no-compile "$1"
+    env/bin/python - <<'PYTHON'
+import importlib.resources
+import torch
+
+assert importlib.resources.files("torch_dtype_passes").joinpath("py.typed").is_file()
+model = torch.nn.Linear(4, 4).bfloat16()
+torch.export.save(torch.export.export(model, (torch.ones(1, 4).bfloat16(),)), "model.pt2")
+PYTHON
+    env/bin/torch-dtype-passes export model.pt2 -o model.onnx --target onnxruntime-cpu
+    env/bin/torch-dtype-passes verify model.pt2 model.onnx --html report.html
+    rm -r env model.* report.html
+}
+
+"${PYTHON:-python3}" -m pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
+check "$(echo wheels/*.whl)[cpu]"
+check "torch-dtype-passes[cpu] @ git+file://$repository"
