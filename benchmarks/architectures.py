@@ -31,7 +31,7 @@ def measure(name, mode, dynamic, reference):
     eager = model(*args)
     stock, stock_casts = stock_result(model, args, options)
     portable = tdp.export(model, args, **options)
-    program = tdp.export(model, args, target="onnxruntime-cpu", **options)
+    program = tdp.legalize(portable, "onnxruntime-cpu")  # The last step of `export(target=)`.
     (output,) = program(*args)
     own = relative_error(eager, reference)
     ratios = [

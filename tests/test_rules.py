@@ -76,7 +76,7 @@ BY_NAME = {
 }
 BY_TYPE = {"int": 1, "float": 0.5, "bool": False, "number": 1, "List[int]": [1]}
 # Calls that need more than 2x2 tensors.
-IMAGE, VOLUME = (1, 2, 2, 2), (1, 2, 2, 2, 2)
+IMAGE, VOLUME = (2,) * 4, (2,) * 5
 SHAPES = [(2, 2), (2,), (2, 2, 2), IMAGE, VOLUME, ()]
 VECTORS = "weight bias running_mean running_var vec vec1 vec2 index target".split()
 SPECIAL = {

@@ -156,21 +156,23 @@ class _Promoter:
                 and not self._decomposition(node, functional, plan)
                 and "out" not in node.kwargs
             ):
-                arguments = self.rewriter.convert_operands(node, plan)
+                self.rewriter.set_arguments(node, op, self.rewriter.convert_operands(node, plan))
                 if op is aten.copy_.default and self._decomposition(node, functional, plan):
-                    # It broadcasts, which the stock lowering forgets.
-                    source = arguments["src"]
-                    if not isinstance(source, fx.Node):
-                        source = self.rewriter.scalar(source, plan.compute, plan.reason, node)
-                    arguments["src"] = self.rewriter.insert(
-                        node, aten.expand_as.default, (source, destination), {}, value_of(node)
-                    )
-                self.rewriter.set_arguments(node, op, arguments)
+                    self._spell_broadcast(node, plan)
                 self._spell_scalars(node, op, plan)
             else:
                 self.visit(self.rewriter.make_functional(node))
                 self.visit(node)
         self.rewriter.note_writes(node)
+
+    def _spell_broadcast(self, copy: fx.Node, plan: Plan) -> None:
+        """The stock lowering of ``copy_`` forgets to broadcast its source."""
+        destination, source = copy.args[:2]
+        if not isinstance(source, fx.Node):
+            source = self.rewriter.scalar(source, plan.compute, plan.reason, copy)
+        operands = (source, destination)
+        expanded = self.rewriter.insert(copy, aten.expand_as.default, operands, {}, value_of(copy))
+        copy.update_arg(1, expanded)
 
     def _plan(self, node: fx.Node, op: OpOverload, in_module: bool) -> Plan | None:
         selection = self.policy.selection
