@@ -81,6 +81,7 @@ SHAPES = [(2, 2), (2,), (2, 2, 2), IMAGE, VOLUME, ()]
 VECTORS = "weight bias running_mean running_var vec vec1 vec2 index target".split()
 SPECIAL = {
     "permute": {"dims": [1, 0]},
+    "split": {"split_size": [1, 1]},
     "as_strided": {"stride": [1, 1]},
     "unfold": {"size": 1},
     "repeat_interleave": {"repeats": 1},
