@@ -10,7 +10,7 @@ cd "$work"
 check() {
     "${PYTHON:-python3}" -m venv env
     env/bin/pip install --quiet --no-compile "${TORCH:-torch}"
-    env/bin/pip install --quiet --no-compile "$1"
+    env/bin/pip install --quiet --no-compile "$@"
     env/bin/python - <<'PYTHON'
 import importlib.resources
 import torch
@@ -26,4 +26,4 @@ PYTHON
 
 "${PYTHON:-python3}" -m pip wheel --quiet --no-deps --wheel-dir wheels "git+file://$repository"
 check "$(echo wheels/*.whl)[cpu]"
-check "torch-dtype-passes[cpu] @ git+file://$repository"
+check "git+file://$repository" onnxruntime
