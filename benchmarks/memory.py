@@ -1,5 +1,6 @@
 """Peak memory of exporting a model with over 2 GB of weights, each exporter in its own process."""
 
+import copy
 import multiprocessing
 import resource
 import tempfile
@@ -22,8 +23,9 @@ def peak_gigabytes():
 @torch.no_grad()
 def run(name, folder):
     quiet()
-    layers = [torch.nn.Linear(WIDTH, WIDTH, dtype=torch.float16) for _ in range(LAYERS)]
-    model, args = torch.nn.Sequential(*layers).eval(), (torch.randn(1, 2, WIDTH).half(),)
+    layer = torch.nn.Linear(WIDTH, WIDTH).half()
+    layers = [copy.deepcopy(layer) for _ in range(LAYERS)]
+    model, args = torch.nn.Sequential(*layers).eval(), (torch.randn(2, WIDTH).half(),)
     path = Path(folder, f"{name}.onnx")
     program = {"stock": stock_export, "ours": tdp.export}[name](model, args, path)
     rows = [
