@@ -1,12 +1,14 @@
 """Grows the float32 regions wherever that saves casts."""
 
 import operator
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import fx
 
 from ...nodes import dtype_of
+from ...ops import aten
 from ..draft import Draft
 from .candidates import Candidate
 
@@ -19,12 +21,30 @@ def absorb_islands(
     if not any(candidates[node].is_anchor for node in lowered):
         return lowered
 
+    # Counted once and kept up to date, since one value can have thousands of users.
+    readers: Counter[fx.Node] = Counter()
+    in_half: Counter[fx.Node] = Counter()
+    for node in draft.root.graph.nodes:
+        if node.target is not aten.sym_size.int:  # A size is read in any dtype.
+            readers.update(node.all_input_nodes)
+            in_half.update(node.all_input_nodes if node in lowered else ())
+
+    def needs_cast(value: fx.Node) -> bool:
+        if dtype_of(value) != torch.float32:
+            return False
+        if draft.weight(value) is not None:  # It is stored in the dtype that its readers want.
+            return 0 < in_half[value] < readers[value]
+        return in_half[value] != (readers[value] if _producer(value) in lowered else 0)
+
     def absorb_if_cheaper(group: Collection[fx.Node]) -> None:
-        values = {value for node in group for value in (*_results(node), *node.all_input_nodes)}
-        before = sum(_needs_cast(draft, value, lowered) for value in values)
+        operands = [value for node in group for value in node.all_input_nodes]
+        values = {*operands, *(value for node in group for value in _results(node))}
+        before = sum(map(needs_cast, values))
         lowered.difference_update(group)
-        if sum(_needs_cast(draft, value, lowered) for value in values) >= before:
+        in_half.subtract(operands)
+        if sum(map(needs_cast, values)) >= before:
             lowered.update(group)
+            in_half.update(operands)
 
     for island in list(_islands([node for node in candidates if node in lowered], lowered)):
         if not any(candidates[node].is_anchor for node in island):
@@ -41,17 +61,6 @@ def _producer(value: fx.Node) -> fx.Node:
 
 def _results(node: fx.Node) -> list[fx.Node]:
     return [node] if dtype_of(node) else list(node.users)
-
-
-def _needs_cast(draft: Draft, value: fx.Node, lowered: set[fx.Node]) -> bool:
-    if dtype_of(value) != torch.float32:
-        return False
-    # A size is read in any dtype, and a weight is stored in the one its users want.
-    wanted = {user in lowered for user in value.users if "sym_size" not in str(user.target)}
-    return (
-        len(wanted if draft.weight(value) is not None else wanted | {_producer(value) in lowered})
-        > 1
-    )
 
 
 def _islands(nodes: list[fx.Node], lowered: set[fx.Node]) -> Iterator[set[fx.Node]]:
