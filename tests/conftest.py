@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.warm_torch import cache_export_setup
+
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=25, **_COMMON)
 settings.register_profile("long", max_examples=1500, print_blob=True, **_COMMON)
@@ -11,6 +13,7 @@ settings.load_profile("quick")
 
 torch.set_num_threads(1)  # The tests run in parallel.
 logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+cache_export_setup()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,9 @@
 """Building small programs, and holding the final ONNX to eager's answer."""
 
+import os
+import re
+import runpy
+
 import onnx
 import torch
 from torch.utils import _pytree as pytree
@@ -115,6 +119,18 @@ def check_drop_in(model, *args, opmath=False, **options):
     program = tdp.legalize(torch.onnx.export(promoted, verbose=False), CPU)
     assert_right(program, want, args)
     return program
+
+
+def run_examples(markdown, folder):
+    """Runs a page's Python blocks in order, inside ``folder``, and returns their globals."""
+    script, previous = folder / "examples.py", os.getcwd()
+    blocks = re.findall(r"^```python\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)
+    script.write_text("\n".join(blocks), encoding="utf-8")
+    os.chdir(folder)
+    try:
+        return runpy.run_path(str(script))
+    finally:
+        os.chdir(previous)
 
 
 def fx_casts(program):

@@ -4,27 +4,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import run_examples
 
 import torch_dtype_passes as tdp
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def read(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(read(p))], ids=lambda p: p.name
-)
-def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
-    """They run in order, and check their own claims."""
-    monkeypatch.chdir(tmp_path)
-    script = tmp_path / "examples.py"
-    script.write_text("\n".join(EXAMPLE.findall(read(page))), encoding="utf-8")
-    assert runpy.run_path(str(script))["tdp"] is tdp
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in read(p)], ids=lambda p: p.name)
+def test_the_examples_on_a_page_run(page, tmp_path):
+    """They check their own claims."""
+    assert run_examples(read(page), tmp_path)["tdp"] is tdp
 
 
 def test_links_lead_somewhere():

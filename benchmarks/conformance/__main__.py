@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import functools
 import gc
 import json
 import logging
@@ -16,8 +15,8 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+from ..warm_torch import cache_export_setup
 from .calls import draw
 from .judge import PATHS, SILENTLY_WRONG, evaluate, judge
 
@@ -29,9 +28,7 @@ def _prepare():
     logging.disable(logging.CRITICAL)
     onnxruntime.set_default_logger_severity(4)
     torch.set_num_threads(1)
-    # Stock rebuilds the same registry for each export, which would be most of the sweep's time.
-    build = functools.cache(ONNXRegistry.from_torchlib)
-    ONNXRegistry.from_torchlib = classmethod(lambda _, opset_version=18: build(opset_version))
+    cache_export_setup()
 
 
 def _work(connection, seed, paths):

@@ -1,0 +1,99 @@
+"""What commit 09d3ad3 released still works: its interface, its examples and the files it wrote."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, assert_right, run_examples
+from released.write_files import describe_commands, describe_signature
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes.cli.arguments import build_parser
+
+FOLDER = Path(__file__).parent / "released"
+PROGRAMS = ["promoted", "lowered", "overflowing"]
+
+
+def stored(name):
+    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def load(name):
+    return torch.export.load(FOLDER / f"{name}.pt2")
+
+
+INTERFACE = stored("interface")
+_, *_SECTIONS = re.split(r"^## (.*)", (FOLDER / "examples.md").read_text("utf-8"), flags=re.M)
+EXAMPLES = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
+
+
+def assert_contains(now, then):
+    """A report may gain keys, but keeps those that it had."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_contains(now[key], value)
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_contains(*pair)
+    else:  # Errors near zero depend on the CPU's order of addition.
+        assert now == (pytest.approx(then, rel=0.05, abs=1e-5) if type(then) is float else then)
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_a_released_call_still_binds(name):
+    then, now = INTERFACE["signatures"][name], describe_signature(getattr(tdp, name))
+    positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+    assert now[: len(positional)] == positional
+    assert [parameter for parameter in then if parameter not in now] == []
+    assert [new for new in now if new not in then and new[2] is None] == []
+
+
+def test_the_error_is_still_a_runtime_error():
+    assert issubclass(tdp.DtypeError, RuntimeError)
+
+
+@pytest.mark.parametrize("command", INTERFACE["commands"])
+def test_a_released_command_line_still_parses(command):
+    then, now = INTERFACE["commands"][command], describe_commands(build_parser())[command]
+    for flag, (*form, choices) in then.items():
+        assert now[flag][:3] == form, flag
+        assert set(choices or ()) <= set(now[flag][3] or ()), flag
+    assert [flag for flag in now if flag not in then and now[flag][1]] == []
+
+
+def test_results_keep_their_attributes():
+    verdict = tdp.verify(load("overflowing"), FOLDER / "overflowing.onnx")
+    explanation = tdp.explain(FOLDER / "promoted.onnx")
+    parts = verdict.first_divergence, verdict.outputs[0], verdict.layers[0], explanation.casts[0]
+    for result in (verdict, explanation, *parts):
+        assert set(INTERFACE["results"][type(result).__name__]) <= set(dir(result))
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_released_examples_run(page, tmp_path):
+    assert run_examples(EXAMPLES[page], tmp_path)["tdp"] is tdp
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_stored_files_give_the_stored_reports(name):
+    graph = FOLDER / f"{name}.onnx"
+    reports = {
+        "pt2.explain": tdp.explain(load(name)),
+        "onnx.explain": tdp.explain(graph),
+        "verify": tdp.verify(load(name), graph),
+    }
+    for kind, report in reports.items():
+        assert_contains(json.loads(report.to_json()), stored(f"{name}.{kind}"))
+
+
+@pytest.mark.parametrize("name", ["promoted", "lowered"])
+def test_a_stored_program_exports_with_its_reasons(name):
+    program = load(name)
+    args, _ = program.example_inputs
+    graph = tdp.export(program, target=CPU)
+    assert_right(graph, program.module()(*args), args, plain=name == "promoted")
+    then = stored(f"{name}.onnx.explain")
+    assert tdp.explain(graph).by_reason.keys() == then["by_reason"].keys()
+    assert tdp.explain(graph).kept_float32 == then["kept_float32"]
