@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The release to develop on. `make test-newest` takes the newest one instead.
+# The release to develop on. `make test-versions` adds the oldest and the newest.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-newest fuzz test-install docs
+.PHONY: demo test test-transforms test-versions lint fuzz test-install docs
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade "$(TORCH)"
+	$(BIN)/pip install --quiet --upgrade $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[cpu,dev]"
 	touch $@
 
@@ -23,8 +23,13 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-newest:
-	$(MAKE) test VENV=.venv-newest TORCH=torch
+test-transforms: $(VENV)/.ready
+	$(BIN)/python -m pytest -q tests/transforms
+
+test-versions:
+	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.9.1 torchvision"
+	$(MAKE) test
+	$(MAKE) test VENV=.venv-newest TORCH="torch torchvision"
 
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m pytest -q --hypothesis-profile long tests/test_random_programs.py

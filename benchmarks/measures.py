@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 from torch_dtype_passes.reports.base import render_tables
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 from . import models
 from .measures import quiet, relative_error, show, stock_export, timed

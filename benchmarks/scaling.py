@@ -6,7 +6,7 @@ import torch
 from torch.onnx import ONNXProgram
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.exclusive import graph_work
+from torch_dtype_passes.compat.tracing_lock import graph_work
 
 from .measures import quiet, show, timed
 

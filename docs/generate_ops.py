@@ -3,8 +3,8 @@
 import collections
 
 from torch_dtype_passes.decompositions.registry import REAL, decompositions_with
-from torch_dtype_passes.lattice import FLOATS, INTEGERS, name_of
-from torch_dtype_passes.ops import written_arguments
+from torch_dtype_passes.rules.lattice import FLOATS, INTEGERS, name_of
+from torch_dtype_passes.rules.schemas import written_arguments
 from torch_dtype_passes.rules.table import EXEMPT, RULES
 
 HEADER = """# Rules and decompositions by op

@@ -8,23 +8,26 @@ from pathlib import Path
 import pytest
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes import torch_internals
+from torch_dtype_passes.compat.lookup import private
 
 PACKAGE = Path(tdp.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "atomic errors exclusive lattice nodes ops origin progress reasons torch_internals",
+    "atomic errors origin reasons",
+    "compat",
     "rules",
     "decompositions",
-    "passes",
+    "fx",
     "onnx",
+    "backends",
     "reports",
-    "diagnostics exporting lowering promoting",
+    "verification",
+    "exporter",
+    "precision",
     "cli __main__ __init__",
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-PASSES = {"autocast", "cleanup", "inference", "promotion", "stock_exporter", "precision"}
 
 
 def own_imports(path):
@@ -40,19 +43,36 @@ def test_imports_point_one_way():
         own = path.relative_to(PACKAGE).with_suffix("").parts
         for imported in own_imports(path):
             assert LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
-            if own[0] == imported[0] == "passes" and own[1] != imported[1]:
-                assert imported[1] not in PASSES, (path, imported)
+            assert not own[:2] == tuple(imported[:2]) == (own[0], "passes"), (path, imported)
 
 
-def test_private_torch_apis_are_in_one_module():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._schema\b")
-    users = [path.name for path in SOURCES if private.search(path.read_text(encoding="utf-8"))]
-    assert users == ["torch_internals.py"]
+def test_the_architecture_page_lists_the_layers_in_order():
+    page = (Path(__file__).parent.parent / "docs/architecture.md").read_text(encoding="utf-8")
+    folders = [names.split()[0] for names in reversed(LAYERS[1:])]
+    assert re.findall(r"^\| `(\w+)/`", page, re.MULTILINE) == folders
+
+
+def test_no_two_files_share_a_name():
+    names = [path.name for path in SOURCES if path.name != "__init__.py"]
+    assert sorted(set(names)) == sorted(names)
+
+
+def test_private_torch_apis_are_in_one_folder():
+    pattern = re.compile(
+        r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _|\._schema\b|\bprivate\("
+    )
+    users = {path.parent.name for path in SOURCES if pattern.search(path.read_text("utf-8"))}
+    assert users == {"compat"}
+
+
+def test_the_onnx_passes_know_no_backend():
+    for path in (PACKAGE / "onnx").rglob("*.py"):
+        assert not re.search("onnxruntime|tensorrt", path.read_text("utf-8"), re.I), path
 
 
 def test_a_missing_private_api_names_the_versions():
-    with pytest.raises(ImportError, match=r"torch\._C\._gone, which torch 2\.\d+.*2\.13 to"):
-        torch_internals._private("torch._C", "_gone")
+    with pytest.raises(ImportError, match=r"torch\._C\._gone, which torch 2\.\d+.*2\.9 to"):
+        private("torch._C", "_gone")
 
 
 def test_the_fx_passes_load_no_onnx_package_and_change_nothing_in_torch():

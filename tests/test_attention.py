@@ -16,7 +16,7 @@ from helpers import (
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 
 def heads(dtype):

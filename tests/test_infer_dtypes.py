@@ -5,7 +5,7 @@ from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
 from benchmarks import models
-from torch_dtype_passes.nodes import all_nodes
+from torch_dtype_passes.fx.nodes import all_nodes
 
 
 def assert_agrees_with_export(program):

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from test_infer_dtypes import assert_agrees_with_export
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Opmath selector")
 

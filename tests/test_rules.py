@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
-from torch_dtype_passes import Rule, lattice
-from torch_dtype_passes.ops import parameters, unbind, written_arguments
-from torch_dtype_passes.rules.dtypes import promoted_dtype
+from torch_dtype_passes import Rule
+from torch_dtype_passes.compat.operators import aten_ops
+from torch_dtype_passes.rules import lattice
 from torch_dtype_passes.rules.plan import plan_call
+from torch_dtype_passes.rules.promotion import promoted_dtype
+from torch_dtype_passes.rules.schemas import parameters, unbind, written_arguments
 from torch_dtype_passes.rules.table import EXEMPT, RULES
-from torch_dtype_passes.torch_internals import aten_ops
 
 ALL_DTYPES = [*DTYPES, torch.complex64, torch.complex128]
 OPERANDS = [

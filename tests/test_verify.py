@@ -8,7 +8,7 @@ from helpers import Function, Overflowing, assert_same, exported, half, ints, ra
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 
 def stock(model, args, **options):

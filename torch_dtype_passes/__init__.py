@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .decompositions.table import decomposition_table
+    from .backends.target import Target
     from .errors import DtypeError
-    from .exporting import export, legalize
-    from .lowering import lower_precision
-    from .onnx.targets import Target
-    from .passes.inference import infer_dtypes
-    from .promoting import promote_types
-    from .reports.casts import explain
-    from .reports.verification import verify
+    from .exporter.drop_in import promote_types
+    from .exporter.exporting import export, legalize
+    from .fx.decomposition_table import decomposition_table
+    from .fx.inference import infer_dtypes
+    from .precision.lowering import lower_precision
+    from .reports.explanation import explain
     from .rules.opmath import Opmath
     from .rules.rule import Rule
+    from .verification.verifying import verify
 
 __all__ = [
     "DtypeError",
@@ -36,15 +36,15 @@ _HOMES = {
     "DtypeError": "errors",
     "Opmath": "rules.opmath",
     "Rule": "rules.rule",
-    "Target": "onnx.targets",
-    "decomposition_table": "decompositions.table",
-    "explain": "reports.casts",
-    "export": "exporting",
-    "infer_dtypes": "passes.inference",
-    "legalize": "exporting",
-    "lower_precision": "lowering",
-    "promote_types": "promoting",
-    "verify": "reports.verification",
+    "Target": "backends.target",
+    "decomposition_table": "fx.decomposition_table",
+    "explain": "reports.explanation",
+    "export": "exporter.exporting",
+    "infer_dtypes": "fx.inference",
+    "legalize": "exporter.exporting",
+    "lower_precision": "precision.lowering",
+    "promote_types": "exporter.drop_in",
+    "verify": "verification.verifying",
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.runner import StrictRunner
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 from .calls import FLOATS, HALVES
 

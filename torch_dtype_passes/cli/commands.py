@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from .. import exporting, lowering
 from ..atomic import require_writable
-from ..onnx import files
-from ..onnx.targets import Target, as_target
-from ..progress import Progress
-from ..reports import casts, verification
+from ..backends.target import Target, as_target
+from ..exporter import exporting
+from ..exporter.saving import save
+from ..precision import lowering
+from ..reports import explanation
 from ..reports.base import Report
+from ..reports.progress import Progress
 from ..rules.opmath import Opmath
-from .loading import is_archive, load_inputs, load_program
+from ..verification import verifying
+from .files import is_archive, load_inputs, load_program
 
 
 def export(options: Namespace) -> int:
@@ -29,11 +31,11 @@ def export(options: Namespace) -> int:
     onnx_program = exporting.export(
         program, opmath=opmath, target=target, opset_version=options.opset
     )
-    report = casts.explain(onnx_program)
+    report = explanation.explain(onnx_program)
     if options.html:
         report.to_html(options.html)
     steps.step("Saving")
-    files.save(onnx_program, options.output, external_data=options.external_data)
+    save(onnx_program, options.output, external_data=options.external_data)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
     print(report.to_json() if options.json else summary)
@@ -43,7 +45,9 @@ def export(options: Namespace) -> int:
 def explain(options: Namespace) -> int:
     _check_destinations([options.html], [options.file])
     _show(
-        casts.explain(load_program(options.file) if is_archive(options.file) else options.file),
+        explanation.explain(
+            load_program(options.file) if is_archive(options.file) else options.file
+        ),
         options,
     )
     return 0
@@ -53,7 +57,7 @@ def verify(options: Namespace) -> int:
     _check_destinations([options.html], [options.program, options.onnx, options.inputs])
     program = load_program(options.program)
     args, kwargs = load_inputs(options.inputs, program) if options.inputs else (None, None)
-    verdict = verification.verify(
+    verdict = verifying.verify(
         program, options.onnx, args, kwargs, tolerance=options.tolerance, progress=True
     )
     _show(verdict, options)

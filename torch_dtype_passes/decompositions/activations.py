@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS, HALVES, INTEGERS, convert_number
-from ..ops import aten
+from ..rules.lattice import FLOATS, HALVES, INTEGERS, convert_number
+from ..rules.schemas import aten
 from .registry import DOUBLE, NOT_FLOAT32, decomposes
 
 _SELU_ALPHA = 1.6732632423543772

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS, INTEGERS, convert_number
-from ..ops import aten
+from ..rules.lattice import FLOATS, INTEGERS, convert_number
+from ..rules.schemas import aten
 from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, as_tensors, decomposes
 
 _NUMERIC = FLOATS | INTEGERS

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS
-from ..ops import aten
+from ..rules.lattice import FLOATS
+from ..rules.schemas import aten
 from .registry import as_tensor, decomposes
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS, HALVES
-from ..ops import aten
+from ..rules.lattice import FLOATS, HALVES
+from ..rules.schemas import aten
 from .registry import Operand, as_tensors, decomposes
 
 

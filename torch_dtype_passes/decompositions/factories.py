@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import HALVES
-from ..ops import aten
+from ..rules.lattice import HALVES
+from ..rules.schemas import aten
 from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, decomposes
 
 

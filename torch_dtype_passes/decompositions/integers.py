@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import INTEGERS, INTEGRAL, convert_number
-from ..ops import aten
+from ..rules.lattice import INTEGERS, INTEGRAL, convert_number
+from ..rules.schemas import aten
 from .registry import Operand, as_tensor, as_tensors, decomposes
 
 

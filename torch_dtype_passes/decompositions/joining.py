@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops import aten
+from ..rules.schemas import aten
 from .registry import decomposes
 
 

@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..lattice import FLOATS
-from ..ops import aten
+from ..rules.lattice import FLOATS
+from ..rules.schemas import aten
 from .registry import decomposes
 
 _NONE, _MEAN, _SUM = range(3)  # at::Reduction

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS
-from ..ops import aten
+from ..rules.lattice import FLOATS
+from ..rules.schemas import aten
 from .registry import decomposes
 
 

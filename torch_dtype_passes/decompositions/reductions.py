@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS, HALVES
-from ..ops import aten
+from ..rules.lattice import FLOATS, HALVES
+from ..rules.schemas import aten
 from .registry import NOT_FLOAT32, decomposes
 
 Dims = Sequence[int] | None

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..lattice import FLOATS, INTEGRAL
-from ..ops import overloads, parameters, with_defaults, written_arguments
-from ..torch_internals import OpOverload, OpOverloadPacket
+from ..compat.operators import OpOverload, OpOverloadPacket
+from ..rules.lattice import FLOATS, INTEGRAL
+from ..rules.schemas import overloads, parameters, with_defaults, written_arguments
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operand = Any  # A tensor, or a Python or symbolic number.

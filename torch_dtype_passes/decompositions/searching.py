@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import aten
+from ..rules.schemas import aten
 from .registry import Operand, as_tensors, decomposes
 
 

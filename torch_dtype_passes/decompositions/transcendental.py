@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..lattice import FLOATS
-from ..ops import aten
+from ..rules.lattice import FLOATS
+from ..rules.schemas import aten
 from .registry import DOUBLE, as_tensor, decomposes
 
 

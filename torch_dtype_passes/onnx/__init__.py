@@ -1,1 +1,1 @@
-"""After lowering: cast labels, the optimizer, targets, legalization and the strict runner."""
+"""Working on ONNX graphs, with no knowledge of any one backend."""

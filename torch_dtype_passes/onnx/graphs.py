@@ -1,20 +1,29 @@
 """Small reads and edits on onnx-ir graphs."""
 
-import itertools
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 
-from .. import lattice
 from ..reasons import REASON_KEY, Reason
-from ..torch_internals import onnx_dtypes
+from ..rules import lattice
 
 DataType = ir.DataType
 HALVES = frozenset({DataType.FLOAT16, DataType.BFLOAT16})
-TO_ONNX: Mapping[torch.dtype, DataType] = onnx_dtypes()
+
+
+def _torch_dtypes() -> Iterator[tuple[DataType, torch.dtype]]:
+    yield DataType.FLOAT4E2M1, torch.float4_e2m1fn_x2  # Not in onnx-ir's map, as torch packs it.
+    for dtype in DataType:
+        with contextlib.suppress(TypeError):
+            yield dtype, to_torch_dtype(dtype)
+
+
+TO_ONNX: Mapping[torch.dtype, DataType] = {dtype: onnx for onnx, dtype in _torch_dtypes()}
 TO_TORCH: Mapping[DataType | None, torch.dtype] = {onnx: dtype for dtype, onnx in TO_ONNX.items()}
 
 # What ops mean, whichever backend runs them.
@@ -65,16 +74,14 @@ def values_read(node: ir.Node) -> Iterator[ir.Value]:
         yield from (value for value in (*inner, *body.outputs) if value.graph is not body)
 
 
-def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    yield graph
-    for body in [body for node in graph for body in bodies(node)]:
-        yield from all_graphs(body)
-
-
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
     return value
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def set_dtype(value: ir.Value, dtype: DataType) -> None:
@@ -145,31 +152,42 @@ def cast_result(value: ir.Value, computed: DataType, reason: Reason) -> ir.Value
     return result
 
 
-def remove_unused_nodes(model: ir.Model) -> None:
-    for graph in reversed(list(all_graphs(model.graph))):
+def remove_unused_nodes(model: ir.Model) -> bool:
+    """Removes the nodes and initializers that nothing reads. Returns whether there were any.
+
+    onnx-ir's pass also drops unused outputs, which turns a training batch norm into inference.
+    """
+    removed = False
+    for graph in reversed(list(model.graphs())):
         for node in reversed(graph):
-            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            if not any(map(is_used, node.outputs)):
                 graph.remove(node, safe=True)
+                removed = True
+        for name, value in list(graph.initializers.items()):
+            if not is_used(value) and not value.is_graph_input():
+                del graph.initializers[name]
+                removed = True
+    return removed
 
 
-def make_names_unique(model: ir.Model) -> None:
-    """New values are named within their own graph, but a name must be unique across subgraphs."""
-    graphs = list(all_graphs(model.graph))
-    interface = {*model.graph.inputs, *model.graph.outputs}
-    interface.update(value for graph in graphs for value in graph.initializers.values())
-    taken = {value.name for value in interface}
-    node_names: set[str | None] = set()
-    numbers = itertools.count()
+def require_typed_casts(model: ir.Model) -> None:
+    """The precondition of passes that go by dtypes: `SettleDtypes` has run."""
+    for node in model.graph.all_nodes():
+        if is_op(node, "Cast") and node.outputs[0].dtype != node.attributes.get_int("to"):
+            raise ir.passes.PreconditionError(
+                f"The dtype of {node.outputs[0].name} is not settled."
+            )
 
-    def claim(item: ir.Value | ir.Node, names: set[str | None]) -> None:
-        base = item.name
-        while item.name in names:
-            item.name = f"{base}_{next(numbers)}"
-        names.add(item.name)
 
-    for graph in graphs:
-        for node in graph:
-            claim(node, node_names)
-        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            if value.name and value not in interface:
-                claim(value, taken)
+def converted_number(value: ir.Value, dtype: DataType | None) -> np.ndarray | None:
+    """A constant of one element in ``dtype``, as eager converts it; None for any other value."""
+    tensor = constant_of(value)
+    if tensor is None or tensor.size != 1 or is_weight(value) or dtype is None:
+        return None
+    if not {TO_TORCH.get(tensor.dtype), TO_TORCH.get(dtype)} <= lattice.FLOATS | lattice.INTEGRAL:
+        return None
+    number = tensor.numpy().item()
+    if not np.isfinite(number) and not dtype.is_floating_point():
+        return None
+    converted = lattice.convert_number(number, TO_TORCH[dtype])
+    return np.full(tensor.shape.numpy(), converted, dtype.numpy())

@@ -1,4 +1,4 @@
-"""An ONNX op's type parameters, read from its schema."""
+"""An ONNX op's type parameters, and the dtypes that they have at a node."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,18 +6,11 @@ from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.schemas import OpSignature
 
 from .graphs import DataType
 
 Binding = Mapping[str, DataType]
-_BY_NAME = {dtype.name.lower(): dtype for dtype in DataType}
-
-
-def parse_types(texts: Iterable[str], *, sequence: bool = False) -> frozenset[DataType]:
-    """The element types in texts such as ``tensor(float)``, or in ``seq(tensor(float))``."""
-    prefix = "seq(tensor(" if sequence else "tensor("
-    names = (text[len(prefix) :].rstrip(")") for text in texts if text.startswith(prefix))
-    return frozenset(_BY_NAME[name] for name in names if name in _BY_NAME)
 
 
 @dataclass(frozen=True)
@@ -61,15 +54,20 @@ def _signature(op_type: str, opset: int) -> Signature | None:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
         return None
-    texts = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
-    formals = (*schema.inputs, *schema.outputs)
-    texts |= {
-        formal.type_str: [formal.type_str] for formal in formals if formal.type_str not in texts
-    }
+    signature = OpSignature.from_op_schema(schema)
+    inputs, outputs = (
+        tuple(parameter.type_constraint for parameter in parameters)
+        for parameters in (signature.inputs, signature.outputs)
+    )
+    types = {constraint.name: constraint.allowed_types for constraint in (*inputs, *outputs)}
     return Signature(
         schema,
-        tuple(formal.type_str for formal in schema.inputs),
-        tuple(formal.type_str for formal in schema.outputs),
-        {parameter: parse_types(allowed) for parameter, allowed in texts.items()},
-        parse_types((text for allowed in texts.values() for text in allowed), sequence=True),
+        tuple(constraint.name for constraint in inputs),
+        tuple(constraint.name for constraint in outputs),
+        {name: _dtypes(allowed, ir.TensorType) for name, allowed in types.items()},
+        _dtypes((kind for allowed in types.values() for kind in allowed), ir.SequenceType),
     )
+
+
+def _dtypes(types: Iterable[ir.TypeProtocol], container: type) -> frozenset[DataType]:
+    return frozenset(kind.dtype for kind in types if type(kind) is container and kind.dtype)

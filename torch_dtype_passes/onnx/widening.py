@@ -1,13 +1,24 @@
-"""Choosing the dtypes in which a backend can run a node."""
+"""Choosing the dtypes in which a backend can run a node, and casting its results back."""
 
 import itertools
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from .graphs import MOVES_VALUES, PICKS_VALUES, STEP_FUNCTIONS, DataType, is_lossless, is_op
+from .backend import Backend
+from .graphs import (
+    MOVES_VALUES,
+    PICKS_VALUES,
+    STEP_FUNCTIONS,
+    DataType,
+    cast_before,
+    cast_result,
+    is_lossless,
+    is_op,
+    is_used,
+    set_dtype,
+)
 from .signatures import Binding, Signature
-from .targets import Backend
 
 _INTEGERS = "UINT8 INT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
 # Narrowest first, and an integer before any float. Half is not worth widening into.
@@ -68,3 +79,32 @@ def _first_that_runs(
         {name: choices[name][i] for name, i in zip(choices, r, strict=True)} for r in ranked
     )
     return next((binding for binding in bindings if backend.runs(node, signature, binding)), None)
+
+
+def retype_results(
+    node: ir.Node, signature: Signature, binding: Binding
+) -> dict[ir.Value, ir.Value]:
+    """Casts back the results of a node that runs with ``binding``. Maps each to its wide form."""
+    wide_forms = {}
+    for _, value, name in signature.typed_outputs(node):
+        dtype = binding.get(name)
+        if dtype is None or value.dtype in (None, dtype):
+            continue
+        if "dtype" in node.attributes:
+            node.attributes["dtype"] = ir.AttrInt64("dtype", int(dtype))
+        if is_op(node, "ConstantOfShape"):
+            filler = node.attributes["value"].as_tensor().numpy().astype(dtype.numpy())
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(filler))
+        if not is_used(value):
+            set_dtype(value, dtype)
+            continue
+        exact = node.op_type in PICKS_VALUES
+        result = cast_result(value, dtype, "target")
+        assert result.dtype is not None
+        if dtype.is_floating_point() and not result.dtype.is_floating_point() and not exact:
+            cast = result.producer()  # Only integers wrap.
+            assert cast is not None
+            cast.replace_input_with(0, cast_before(cast, value, DataType.INT64, "target"))
+        if exact or result.dtype.is_floating_point():
+            wide_forms[result] = value
+    return wide_forms

@@ -1,1 +1,1 @@
-"""What users read: the casts in a graph, and where it departs from eager."""
+"""What is shown: text, JSON, HTML and progress."""

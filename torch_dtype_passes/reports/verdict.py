@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from .base import Report, printable, render_tables
-from .casts import Explanation
 from .charts import draw_charts
+from .explanation import Explanation
 
 
 @dataclasses.dataclass(frozen=True)

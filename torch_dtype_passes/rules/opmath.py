@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ..ops import functional_form
-from ..torch_internals import OpOverload, OpOverloadPacket
+from ..compat.operators import OpOverload, OpOverloadPacket
+from .schemas import functional_form
 
 
 @dataclass(frozen=True)

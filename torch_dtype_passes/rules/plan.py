@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..lattice import ARITHMETIC, HALVES, holds, is_lossless, largest
+from ..compat.symbols import bounds
 from ..reasons import Reason
-from ..torch_internals import bounds
-from .dtypes import Arguments, is_single, promoted_dtype, result_dtypes, specialize
+from .lattice import ARITHMETIC, HALVES, holds, is_lossless, largest
+from .promotion import Arguments, is_single, promoted_dtype, result_dtypes, specialize
 from .rule import Rule
 
 

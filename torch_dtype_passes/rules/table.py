@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from ..ops import aten, functional_form, overloads, parameters, written_arguments
-from ..torch_internals import OpOverload, OpOverloadPacket
+from ..compat.operators import OpOverload, OpOverloadPacket
 from .rule import Rule
+from .schemas import aten, functional_form, overloads, parameters, written_arguments
 
 _X = ("self", "input", "x")
 _XY = (*_X, "other")

@@ -1,0 +1,86 @@
+"""Cuts a graph into pieces that run one after another, so that few values are alive at once."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ..onnx.graphs import values_read
+from .sessions import new_session
+
+_MOST_NODES = 192
+_MOST_BYTES = 256 << 20
+# Larger weights are fed as inputs, so they are never copied into a proto, whose limit is 2 GB.
+_LARGEST_EMBEDDED = 1024
+
+
+@dataclass
+class Segment:
+    model: ir.Model
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    embedded: list[ir.Value]
+    outputs: list[ir.Value]
+    finished: set[ir.Value]  # What no later segment reads.
+
+    @functools.cached_property
+    def session(self) -> Any:
+        view: Any = ir.GraphView(
+            self.inputs, self.outputs, nodes=self.nodes, initializers=self.embedded, name="segment"
+        )
+        opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
+        graph = ir.serde.serialize_graph(view)
+        proto = onnx.helper.make_model(
+            graph, opset_imports=opsets, ir_version=self.model.ir_version
+        )
+        return new_session(proto.SerializeToString())
+
+
+def _known_bytes(value: ir.Value) -> int:
+    # An unknown size counts as a typical batch or length.
+    return 4 * math.prod(n if isinstance(n, int) else 32 for n in value.shape or ())
+
+
+def _groups(graph: ir.Graph, last_reader: dict[ir.Value, int]) -> Iterator[list[ir.Node]]:
+    group: list[ir.Node] = []
+    size = keep_until = 0
+    for position, node in enumerate(graph):
+        group.append(node)
+        for value in node.outputs:
+            size += _known_bytes(value)
+            if not isinstance(value.type, ir.TensorType):  # Only tensors can cross a cut.
+                keep_until = max(keep_until, last_reader.get(value, 0))
+        if (len(group) >= _MOST_NODES or size >= _MOST_BYTES) and position >= keep_until:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
+    """Segments that between them return the graph's outputs and the ``wanted`` values."""
+    graph = model.graph
+    last_reader = {value: i for i, node in enumerate(graph) for value in values_read(node)}
+    last_reader |= dict.fromkeys(graph.outputs, len(graph))
+    segments, end = [], 0
+    for nodes in _groups(graph, last_reader):
+        end += len(nodes)
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
+        embedded = [
+            v
+            for v in read
+            if v.is_initializer()
+            and v.const_value is not None
+            and v.const_value.size <= _LARGEST_EMBEDDED
+        ]
+        inputs = [value for value in read if value not in set(embedded)]
+        outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]
+        finished = {value for value in (*inputs, *outputs) if last_reader.get(value, -1) < end}
+        if outputs:
+            segments.append(Segment(model, nodes, inputs, embedded, outputs, finished))
+    return segments

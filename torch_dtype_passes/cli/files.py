@@ -1,0 +1,79 @@
+"""Reading the command line's files, with one clear error for a bad one."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..fx.nodes import dtype_of
+
+
+def is_archive(path: Path) -> bool:
+    """A .pt2 file is a zip archive, and an ONNX file is not."""
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def load_program(path: Path) -> ExportedProgram:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError(
+                f"{path} is not a .pt2 file, or is truncated. Write it with torch.export.save."
+            )
+        file.seek(0)
+        try:
+            return torch.export.load(file)
+        except Exception as error:  # The loader has no error type of its own.
+            raise ValueError(
+                f"{path} holds no program that torch {torch.__version__} can load. Write it with "
+                "torch.export.save; --debug shows the cause."
+            ) from error
+
+
+def load_inputs(path: Path, program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Args and kwargs from arrays that are named like the inputs, or ``arr_0``, ``arr_1``..."""
+    arrays = _load_arrays(path)
+    specs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
+    inputs = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    # Export took the other inputs for constants.
+    names = [
+        node.name for node in inputs if isinstance(node.meta["val"], torch.Tensor | torch.SymInt)
+    ]
+    positions = [f"arr_{i}" for i in range(len(names))]
+    if arrays.keys() == set(positions):
+        arrays = {name: arrays[position] for name, position in zip(names, positions, strict=True)}
+    if arrays.keys() != set(names):
+        raise ValueError(
+            f"{path} holds the arrays {list(arrays)}, but the program's inputs are {names}. "
+            "Save one array under each of those names."
+        )
+    leaves = [
+        _as_input(arrays[node.name], dtype_of(node)) if node.name in arrays else node.meta["val"]
+        for node in inputs
+    ]
+    args, kwargs = program.call_spec.in_spec.unflatten(leaves)
+    return args, kwargs
+
+
+def _load_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        try:
+            return dict(np.load(file, allow_pickle=False).items())
+        except (AttributeError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise ValueError(
+                f"{path} is not an .npz file of arrays, or is truncated. Write it with numpy.savez."
+            ) from error
+
+
+def _as_input(array: np.ndarray, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return array.item()
+    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    # numpy has no bfloat16.
+    return tensor.to(dtype) if (tensor.dtype, dtype) == (torch.float32, torch.bfloat16) else tensor

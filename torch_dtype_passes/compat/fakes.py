@@ -1,0 +1,59 @@
+"""Making fake tensors, and running or tracing ops on them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .lookup import private
+from .operators import autocast_disabled
+from .tracing_lock import TRACING_LOCK
+from .trees import tree_leaves
+
+_FakeTensor = private("torch._subclasses.fake_tensor", "FakeTensor")
+
+
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, _FakeTensor)
+
+
+@contextlib.contextmanager
+def _faking(values: Any) -> Iterator[None]:
+    """Enters the fake mode of ``values``, and adds no guard to its shared shape environment."""
+    with TRACING_LOCK, contextlib.ExitStack() as stack:
+        mode = next((v.fake_mode for v in tree_leaves(values) if is_fake(v)), None)
+        if mode is not None:
+            stack.enter_context(mode)
+            if mode.shape_env is not None:
+                stack.enter_context(mode.shape_env.suppress_guards())
+                stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(autocast_disabled())
+        yield
+
+
+def fake_like(like: Any, dtype: torch.dtype, *, zero_dim: bool = False) -> torch.Tensor:
+    """A fake tensor with the layout of ``like`` (or no dimensions) and another dtype."""
+    size, stride = ((), ()) if zero_dim else (like.size(), like.stride())
+    if not is_fake(like):
+        return torch.empty_strided(size, stride, dtype=dtype, device="meta")
+    if all(type(n) is int for n in (*size, *stride)):
+        # Ten times faster than dispatching through the fake mode.
+        with TRACING_LOCK, private("torch.utils._mode_utils", "no_dispatch")():
+            meta = torch.empty_strided(size, stride, dtype=dtype, device="meta")
+            return _FakeTensor(like.fake_mode, meta, like.device)
+    with _faking(like):
+        return torch.empty_strided(size, stride, dtype=dtype, device=like.device)
+
+
+def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with _faking((args, kwargs)):
+        return op(*args, **kwargs)
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
+    """The aten ops that ``function`` calls, with composite ones whole, in ``like``'s fake mode."""
+    make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
+    with _faking(like), torch.no_grad():
+        return make_fx(function, pre_dispatch=True)(*inputs).graph

@@ -1,0 +1,111 @@
+"""The steps of the stock ONNX exporter, one by one."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from .lookup import private
+
+_EXPORTER = "torch.onnx._internal.exporter"
+
+
+def default_opset() -> int:
+    return int(private("torch.onnx._constants", "ONNX_DEFAULT_OPSET"))
+
+
+@functools.lru_cache(maxsize=16)
+def _stock_registry(opset: int, _known_ops: int) -> Any:
+    """Slow to build. It holds only ops that exist, so a later import of more ops outdates it."""
+    oldest = private(f"{_EXPORTER}._constants", "TORCHLIB_OPSET")
+    registry = private(f"{_EXPORTER}._registration", "ONNXRegistry")
+    return registry.from_torchlib(opset_version=max(opset, oldest))
+
+
+def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
+    """The exporter's op registry, with ``translations`` ahead of its own."""
+    stock = _stock_registry(opset, len(private("torch._C", "_dispatch_get_all_op_names")()))
+    registry = type(stock)()
+    registry._opset_version = stock.opset_version
+    registry.functions = {op: list(functions) for op, functions in stock.functions.items()}
+    for op, function in translations.items():
+        registry.register_op(op, function, is_complex=False)
+    return registry
+
+
+def has_own_examples(model: Any) -> bool:
+    """Whether ``model`` carries its own example inputs, names and dynamic shapes."""
+    return isinstance(model, private(f"{_EXPORTER}._exportable_module", "ExportableModule"))
+
+
+def dynamic_axes_to_shapes(model: Any, args: Any, kwargs: Any, **names: Any) -> Any:
+    convert = private(f"{_EXPORTER}._dynamic_shapes", "from_dynamic_axes_to_dynamic_shapes")
+    return convert(model, args, kwargs, **names)
+
+
+def capture(
+    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, verbose: bool
+) -> ExportedProgram:
+    """``torch.export.export``, with the settings and fallbacks of the stock exporter."""
+    name_dims = private(f"{_EXPORTER}._dynamic_shapes", "convert_str_to_export_dim")
+    shapes, _ = name_dims(dynamic_shapes)
+    # Models may ask `torch.onnx.is_in_onnx_export()`.
+    flagged = private(f"{_EXPORTER}._flags", "set_onnx_exporting_flag")
+    errors = []
+    for strategy in private(f"{_EXPORTER}._capture_strategies", "CAPTURE_STRATEGIES"):
+        result = flagged(strategy(verbose=verbose))(model, args, kwargs, dynamic_shapes=shapes)
+        if result.success:
+            return result.exported_program
+        errors.append(result.exception)
+    failure = private(f"{_EXPORTER}._errors", "TorchExportError")
+    raise failure(f"torch.export could not capture the model: {errors[0]}") from errors[0]
+
+
+def decompose_for_onnx(program: ExportedProgram, registry: Any, keep: set[Any]) -> ExportedProgram:
+    """The exporter's retrace, which leaves ops in ``registry`` or ``keep`` whole."""
+    lowered = private(f"{_EXPORTER}._decomp", "get_onnx_implemented_overloads")(registry)
+    make_table = private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
+    config = private("torch.fx.experimental._config", "patch")
+    with config(backed_size_oblivious=True):
+        return program.run_decompositions(make_table({*lowered, *keep}))
+
+
+def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
+    """Lowers a decomposed program, minus the stock promotion pass. Erases its assertions."""
+    private(f"{_EXPORTER}._fx_passes", "remove_assertion_nodes")(program.graph_module)
+    translate = private(f"{_EXPORTER}._core", "_exported_program_to_onnx_program")
+    # It means to leave constant outputs out of the ONNX graph, but gets past None only.
+    output = program.graph.output_node()
+    (results,) = output.args
+    output.args = (tuple(result for result in results if isinstance(result, fx.Node)),)
+    onnx_program = translate(program, registry=registry)
+    output.args = (results,)
+    return onnx_program
+
+
+def rename_onnx_interface(
+    onnx_program: Any,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    dynamic_shapes: Any,
+) -> None:
+    private(f"{_EXPORTER}._ir_passes", "rename_inputs")(onnx_program.model, input_names or ())
+    private(f"{_EXPORTER}._ir_passes", "rename_outputs")(onnx_program.model, output_names or ())
+    name_dims = private(f"{_EXPORTER}._dynamic_shapes", "convert_str_to_export_dim")
+    if dynamic_shapes and name_dims(dynamic_shapes)[1]:
+        onnx_program._rename_dynamic_axes(dynamic_shapes)
+
+
+def write_export_report(
+    path: Path, program: ExportedProgram, model: Any, result: str, profile: str | None
+) -> None:
+    """The Markdown report of ``torch.onnx.export(report=True)``."""
+    status = private(f"{_EXPORTER}._reporting", "ExportStatus")(
+        torch_export_non_strict=True, onnx_translation=model is not None
+    )
+    private(f"{_EXPORTER}._reporting", "create_onnx_export_report")(
+        path, result, program, export_status=status, profile_result=profile, model=model
+    )

@@ -1,0 +1,56 @@
+"""What the dispatcher knows about an op."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from .lookup import private
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
+else:
+    OpOverload = private("torch._ops", "OpOverload")
+    OpOverloadPacket = private("torch._ops", "OpOverloadPacket")
+
+ASSERT_METADATA = private("torch", "ops.aten._assert_tensor_metadata.default")
+TO_COPY = private("torch", "ops.aten._to_copy.default")
+ITEM = private("torch", "ops.aten._local_scalar_dense.default")
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def aten_ops() -> list[OpOverload]:
+    """Every aten overload that the dispatcher knows."""
+    names = private("torch._C", "_dispatch_get_all_op_names")()
+    split = (name[6:].partition(".") for name in sorted(names) if name.startswith("aten::"))
+    return [getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in split]
+
+
+def _has_kernel(op: OpOverload, key: str) -> bool:
+    return bool(private("torch._C", "_dispatch_has_kernel_for_dispatch_key")(op.name(), key))
+
+
+@functools.cache
+def is_dispatched(op: OpOverload) -> bool:
+    """False for TorchScript's own overloads, such as ``aten.add.int``."""
+    return bool(private("torch._C", "_dispatch_has_kernel")(op.name()))
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    return is_dispatched(op) and _has_kernel(op, "CompositeImplicitAutograd")
+
+
+@functools.cache
+def has_autocast_kernel(op: OpOverload) -> bool:
+    keys = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
+    return is_dispatched(op) and any(_has_kernel(op, key) for key in keys)
+
+
+def autocast_disabled() -> contextlib.AbstractContextManager[None]:
+    """Turns autocast off on every device."""
+    return private("torch._C", "_DisableAutocast")()

@@ -1,0 +1,29 @@
+"""Reading symbolic sizes."""
+
+import math
+from typing import Any
+
+import torch
+
+from .tracing_lock import TRACING_LOCK
+
+
+def expression(number: Any) -> Any:
+    """A hashable stand-in for a number that may be symbolic."""
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return number.node.expr if symbolic else number
+
+
+def example_size(size: Any) -> int | None:
+    """A size at the example inputs, or None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def bounds(number: Any) -> tuple[float, float]:
+    """The range that export proved for a symbolic number."""
+    try:
+        with TRACING_LOCK:
+            proved = number.node.shape_env.bound_sympy(number.node.expr)
+        return float(proved.lower), float(proved.upper)
+    except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError):
+        return -math.inf, math.inf

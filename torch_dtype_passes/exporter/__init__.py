@@ -1,0 +1,1 @@
+"""Getting to ONNX: `export`, `legalize`, and the ways into the stock exporter."""

@@ -1,0 +1,78 @@
+"""The debugging options of ``torch.onnx.export``: verbose, report, profile, dump and verify."""
+
+import cProfile
+import datetime
+import io
+import logging
+import os
+import pstats
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
+
+from ..compat.onnx_exporter import write_export_report
+from ..verification.verifying import verify
+
+_logger = logging.getLogger(__name__)
+
+
+class Diagnostics:
+    """Surrounds one export, and writes its report whether or not it succeeds."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], verbose: bool, report: bool, profile: bool
+    ) -> None:
+        self._folder, self._verbose, self._report = Path(folder), verbose, report
+        self._profiler = cProfile.Profile() if profile else None
+        self._stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S-%f")
+        self._exported: ExportedProgram | None = None
+        self._model: Any = None
+        self._result = "No errors"
+
+    def __enter__(self) -> "Diagnostics":
+        if self._profiler is not None:
+            self._profiler.enable()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        profile = self._stop_profiler()
+        if self._report and self._exported is not None:
+            result = "".join(traceback.format_exception(error)) if error else self._result
+            write_export_report(self._artifact(".md"), self._exported, self._model, result, profile)
+        elif profile:
+            print(profile)
+
+    def say(self, message: str) -> None:
+        if self._verbose:
+            print("[torch_dtype_passes]", message)
+
+    def captured(self, exported: ExportedProgram, dump: bool) -> None:
+        self._exported = exported
+        if dump:
+            torch.export.save(exported, self._artifact(".pt2"))
+        self.say("Promote, decompose and translate the graph...")
+
+    def finished(self, program: ONNXProgram, check: bool) -> None:
+        self._model = program.model
+        if check and self._exported is not None:
+            verdict = verify(self._exported, program)
+            self._result = str(verdict)
+            self.say(self._result)
+            if not verdict.ok:
+                _logger.warning("%s", verdict)
+
+    def _artifact(self, suffix: str) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder / f"onnx_export_{self._stamp}{suffix}"
+
+    def _stop_profiler(self) -> str | None:
+        if self._profiler is None:
+            return None
+        self._profiler.disable()
+        text = io.StringIO()
+        pstats.Stats(self._profiler, stream=text).sort_stats("cumulative").print_stats(40)
+        return text.getvalue()

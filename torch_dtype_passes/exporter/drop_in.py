@@ -1,0 +1,47 @@
+"""`promote_types`: a program made ready for plain ``torch.onnx.export``."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from ..compat.operators import OpOverload
+from ..compat.tracing_lock import graph_work
+from ..decompositions.registry import decompositions_with
+from ..fx.nodes import require_program
+from ..fx.passes.promote import Policy
+from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
+from ..rules.opmath import Opmath, Selection
+from ..rules.rule import Rule
+from ..rules.table import rules_with
+from .shield import shield_from_stock_exporter
+
+
+def promote_types(
+    exported: ExportedProgram,
+    opmath: bool | Opmath = False,
+    *,
+    rules: Mapping[OpOverload, Rule] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+) -> ExportedProgram:
+    """A new program in which no op promotes implicitly, ready for ``torch.onnx.export``.
+
+    Args:
+        exported: What ``torch.export.export`` returns, decomposed or not. It is left untouched, and
+            the result shares its weights.
+        opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
+        rules: A `Rule` for each custom op that promotes.
+        decompositions: A function for each custom op that should be replaced by other ops.
+
+    Raises:
+        DtypeError: If the program cannot be given eager's dtypes.
+    """
+    require_program(exported, "promote_types")
+    policy = Policy(Selection(opmath), rules_with(rules), decompositions_with(decompositions))
+    with graph_work():
+        draft = promoted_draft(exported, policy)
+        shield_from_stock_exporter(draft)
+        promoted = draft.finish()
+    policy.selection.warn_about_unmatched()
+    warn_about_ambient_autocast(promoted.graph_module)
+    return promoted

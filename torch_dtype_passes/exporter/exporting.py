@@ -1,0 +1,209 @@
+"""`export` and `legalize`: the stock exporter's steps, with our passes between them."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
+
+from ..atomic import require_writable
+from ..backends.target import Target, as_target
+from ..compat import onnx_exporter
+from ..compat.operators import OpOverload, autocast_disabled
+from ..compat.tracing_lock import graph_work
+from ..decompositions.registry import decompositions_with
+from ..fx.nodes import all_nodes
+from ..fx.passes.promote import Policy
+from ..fx.promoting import promoted_draft
+from ..onnx.backend import NEWEST_OPSET
+from ..onnx.metadata import record_example_sizes
+from ..onnx.passes.make_names_unique import MakeNamesUnique
+from ..rules.opmath import Opmath, Selection
+from ..rules.rule import Rule
+from ..rules.table import rules_with
+from .diagnostics import Diagnostics
+from .pipeline import finish_translation, legalized_copy
+from .saving import save
+from .translations import TRANSLATIONS
+
+# torch.onnx.export accepts these too, and ignores them when dynamo=True.
+_LEGACY_OPTIONS = frozenset(
+    """training operator_export_type do_constant_folding custom_opsets
+    export_modules_as_functions autograd_inlining""".split()
+)
+
+
+def export(
+    model: torch.nn.Module | ExportedProgram,
+    args: Any = (),
+    f: str | os.PathLike[str] | None = None,
+    *,
+    opmath: bool | Opmath = False,
+    target: str | Target = "onnx",
+    rules: Mapping[OpOverload, Rule] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    verbose: bool | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamo: bool = True,
+    external_data: bool = True,
+    dynamic_shapes: Any = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    report: bool = False,
+    optimize: bool = True,
+    verify: bool = False,
+    profile: bool = False,
+    dump_exported_program: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    **legacy_options: Any,
+) -> ONNXProgram:
+    """``torch.onnx.export`` with eager's dtypes, and a reason on every cast.
+
+    Args:
+        opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
+        target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
+            ``"onnxruntime-cuda"`` or a `Target`.
+        rules: A `Rule` for each custom op that promotes.
+        decompositions: A function for each custom op that should be replaced by other ops.
+
+    The other arguments are those of ``torch.onnx.export``. Progress is printed only if ``verbose``.
+
+    Raises:
+        DtypeError: If the graph cannot give eager's answer on the target.
+    """
+    _check_arguments(model, dynamo, legacy_options)
+    target = as_target(target)
+    opset = opset_version or onnx_exporter.default_opset()
+    if not isinstance(opset, int) or not 7 <= opset <= NEWEST_OPSET:
+        raise ValueError(
+            f"The exporter cannot write opset_version={opset!r}. Use one from 18 to {NEWEST_OPSET}."
+        )
+    translations = dict(custom_translation_table or {})
+    selection = Selection(opmath)
+    policy = Policy(
+        selection, rules_with(rules), decompositions_with(decompositions, opset), translations
+    )
+    if isinstance(f, str | os.PathLike):
+        require_writable(f)
+
+    call = _Call(args, kwargs, dynamic_shapes, input_names, output_names)
+    with (
+        graph_work(),
+        Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
+    ):
+        if not isinstance(model, ExportedProgram):
+            call = call.completed(model, dynamic_axes)
+            model = onnx_exporter.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
+        diagnostics.captured(model, dump_exported_program)
+        with autocast_disabled():  # Its casts are in the graph from here on.
+            program = _translate(model, policy, opset, translations)
+        diagnostics.say("Optimize and legalize the ONNX graph...")
+        finish_translation(program.model, opset, optimize, target)
+        onnx_exporter.rename_onnx_interface(
+            program, call.input_names, call.output_names, call.shapes
+        )
+        MakeNamesUnique()(program.model)
+        record_example_sizes(program.model, model)
+        diagnostics.finished(program, verify)
+    selection.warn_about_unmatched()
+
+    if f is not None:
+        save(
+            program,
+            f,
+            include_initializers=export_params,
+            keep_initializers_as_inputs=keep_initializers_as_inputs,
+            external_data=external_data,
+        )
+    return program
+
+
+def legalize(onnx_program: ONNXProgram, target: str | Target = "onnx") -> ONNXProgram:
+    """A new ONNXProgram that ``target`` can run, with a reason on every cast.
+
+    It takes the result of plain ``torch.onnx.export`` too, and shares its weights.
+
+    Raises:
+        DtypeError: If the target has no exact way to run an op.
+    """
+    if not isinstance(onnx_program, ONNXProgram):
+        raise TypeError(
+            f"legalize takes the ONNXProgram that torch.onnx.export returns, "
+            f"not {type(onnx_program).__name__}."
+        )
+    exported = onnx_program.exported_program
+    return ONNXProgram(legalized_copy(onnx_program.model, exported, as_target(target)), exported)
+
+
+def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - _LEGACY_OPTIONS):
+        raise TypeError(f"export() got unexpected keyword arguments {unknown}.")
+    if not dynamo:
+        raise ValueError("export works on torch.export's graphs only. Leave out dynamo=False.")
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise TypeError(
+            f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
+    if isinstance(model, torch.nn.Module) and model.training:
+        warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The example call, and the names for the ONNX graph's interface."""
+
+    args: Any
+    kwargs: dict[str, Any] | None
+    shapes: Any
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+
+    def completed(self, model: Any, dynamic_axes: Mapping[str, Any] | None) -> "_Call":
+        """With the shorthands of ``torch.onnx.export`` written out."""
+        args, kwargs, shapes = self.args, self.kwargs, self.shapes
+        inputs, outputs = self.input_names, self.output_names
+        args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        if onnx_exporter.has_own_examples(model) and not args and not kwargs:
+            args, kwargs = model.example_arguments()
+            inputs, outputs = inputs or model.input_names(), outputs or model.output_names()
+            shapes = shapes or model.dynamic_shapes()
+        if not kwargs and args and isinstance(args[-1], dict):
+            args, kwargs = args[:-1], args[-1]
+        if shapes is None and dynamic_axes is not None:
+            shapes, args, kwargs = onnx_exporter.dynamic_axes_to_shapes(
+                model,
+                args,
+                kwargs,
+                dynamic_axes=dynamic_axes,
+                input_names=inputs,
+                output_names=set(outputs or ()),
+            )
+        return _Call(args, kwargs, shapes, inputs, outputs)
+
+
+def _translate(
+    exported: ExportedProgram, policy: Policy, opset: int, translations: Mapping[Any, Any]
+) -> ONNXProgram:
+    """Promotes on both sides of the one retrace.
+
+    The first run sees ops as the user wrote them. The second sees what the exporter's
+    decompositions made of the rest, and applies ours that would only have slowed the retrace down.
+    """
+    registry = onnx_exporter.onnx_registry(opset, TRANSLATIONS | dict(translations))
+    late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
+    early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
+    promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
+    ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
+    # A call that is still there was declined, say for being complex, and needs the stock one.
+    ours -= {node.target for node in all_nodes(promoted.graph_module)} - late
+    decomposed = onnx_exporter.decompose_for_onnx(promoted, registry, keep=ours)
+    return onnx_exporter.translate_to_onnx(promoted_draft(decomposed, policy).finish(), registry)

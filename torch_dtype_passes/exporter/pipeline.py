@@ -1,0 +1,77 @@
+"""The ONNX passes, composed."""
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+from onnxscript import version_converter
+from torch.export import ExportedProgram
+
+from ..backends.target import Target, backend_for
+from ..compat.fakes import is_fake
+from ..onnx.graphs import opset_of
+from ..onnx.metadata import keeping_metadata, record_example_sizes
+from ..onnx.passes.inline_functions import InlineFunctions
+from ..onnx.passes.label_casts import LabelCasts
+from ..onnx.passes.legalize import Legalize
+from ..onnx.passes.make_names_unique import MakeNamesUnique
+from ..onnx.passes.optimize import Optimize
+from ..onnx.passes.remove_redundant_casts import RemoveRedundantCasts
+from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
+from ..onnx.passes.settle_dtypes import SettleDtypes
+
+
+def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
+    """Takes a freshly translated model to its final form, in place."""
+    LabelCasts()(model)  # Only now does each node still know its FX node.
+    InlineFunctions()(model)
+    with keeping_metadata(model):
+        version_converter.convert_version(model, opset, fallback=True)
+    with _hiding_weights_without_data(model):
+        SettleDtypes()(model)
+        LabelCasts()(model)
+        RemoveRedundantCasts()(model)
+        if optimized:
+            Optimize()(model)
+            SettleDtypes()(model)
+        _fit_to_target(model, target)
+
+
+@contextlib.contextmanager
+def _hiding_weights_without_data(model: ir.Model) -> Iterator[None]:
+    """The optimizer would try to read weights that are on the meta device."""
+    tensors = {
+        value: getattr(value.const_value, "raw", None)
+        for value in model.graph.initializers.values()
+    }
+    hidden = {
+        v: v.const_value
+        for v, raw in tensors.items()
+        if getattr(raw, "is_meta", False) or is_fake(raw)
+    }
+    for value in hidden:
+        value.const_value = None
+    yield
+    for value, tensor in hidden.items():
+        value.const_value = tensor
+
+
+def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Target) -> ir.Model:
+    """A copy, sharing the weights, of a model from any exporter."""
+    model = model.clone()
+    LabelCasts(exported)(model)
+    InlineFunctions()(model)
+    SettleDtypes()(model)
+    RemoveStockUpcasts()(model)
+    _fit_to_target(model, target)
+    if exported is not None:
+        record_example_sizes(model, exported)
+    return model
+
+
+def _fit_to_target(model: ir.Model, target: Target) -> None:
+    LabelCasts()(model)
+    RemoveRedundantCasts()(model)
+    Legalize(backend_for(target, opset_of(model)))(model)
+    RemoveRedundantCasts()(model)
+    MakeNamesUnique()(model)

@@ -1,0 +1,141 @@
+"""Shields a promoted program from three faults of plain ``torch.onnx.export``.
+
+1. It rounds every Python float to float32. A float64 scalar becomes an integer over a power of
+   two, which are both exact and which its optimizer folds into the right constant.
+2. Its optimizer deletes ``x + 1e-9`` and ``x * 1.000001``, but only for a 0-dim constant. The
+   constant gets one dimension.
+3. It upcasts half reductions and ``abs``, and drops the cast back where that is a graph output. A
+   clone becomes the output instead.
+
+`export` has none of these faults, and does not run this pass.
+"""
+
+import math
+
+import torch
+from torch import fx
+
+from ..compat.fakes import run_fake
+from ..compat.operators import is_composite
+from ..fx.draft import Draft
+from ..fx.nodes import arguments_of, dtype_of, op_of, value_of
+from ..fx.rewriter import Rewriter
+from ..rules.lattice import FLOATS, HALVES, convert_number
+from ..rules.schemas import CASTS, aten, functional_form, tensor_form
+from ..rules.table import RULES
+
+_NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
+_UPCAST = {aten.abs, aten.absolute, aten.sum, aten.nansum, aten.prod, aten.amax, aten.amin}
+_UPCAST |= {aten.cumsum, aten.cumprod, aten.trace}
+_DROPPED_BY_RETRACE = {
+    aten.contiguous,
+    aten.dropout,
+    aten.feature_dropout,
+    aten.detach,
+    aten.detach_,
+}
+
+
+def shield_from_stock_exporter(draft: Draft) -> None:
+    for module in draft.modules():
+        rewriter = Rewriter(draft, module.graph)
+        for node in list(module.graph.nodes):
+            _keep_small_operand(node, rewriter)
+        for node in module.graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
+            _spell_double(node, rewriter)
+        rewriter.erase_unused()
+    _guard_outputs(draft)
+
+
+def _call(rewriter: Rewriter, before: fx.Node, op: torch.fx.node.Target, *args: object) -> fx.Node:
+    assert callable(op)
+    return rewriter.insert(before, op, args, {}, run_fake(op, value_of(args), {}))
+
+
+def _spell_double(node: fx.Node, rewriter: Rewriter) -> None:
+    number = node.args[0]
+    if (
+        dtype_of(node) != torch.float64
+        or not isinstance(number, float)
+        or not math.isfinite(number)
+    ):
+        return
+    if convert_number(number, torch.float32) == number:
+        return
+
+    def exact(part: float) -> fx.Node:
+        return rewriter.insert(
+            node, aten.scalar_tensor.default, (part,), node.kwargs, node.meta["val"]
+        )
+
+    fraction, exponent = math.frexp(number)
+    result, exponent = exact(int(fraction * 2**53)), exponent - 53
+    while exponent:
+        step = max(-100, min(100, exponent))  # Within float32's range.
+        op = aten.mul.Tensor if step > 0 else aten.div.Tensor
+        result = rewriter.insert(node, op, (result, exact(2.0 ** abs(step))), {}, node.meta["val"])
+        exponent -= step
+    rewriter.replace(node, result)
+
+
+def _keep_small_operand(node: fx.Node, rewriter: Rewriter) -> None:
+    op = op_of(node)
+    neutral = _NEUTRAL.get((functional_form(op) or op).overloadpacket) if op else None
+    if op is None or neutral is None or dtype_of(node) not in FLOATS or not value_of(node).ndim:
+        return
+    arguments = arguments_of(node)
+    for name in ("self", "other"):
+        operand = arguments[name]
+        number = _number_behind(operand, rewriter.draft)
+        if number is None or number == neutral:
+            continue
+        form = tensor_form(op, frozenset({"self", "other"}))
+        if form is not None and math.isclose(number, neutral, rel_tol=2e-5, abs_tol=2e-8):
+            if not isinstance(operand, fx.Node):
+                operand = rewriter.scalar(operand, value_of(node).dtype, "promotion", node)
+            arguments[name] = _call(rewriter, node, aten.unsqueeze.default, operand, 0)
+            rewriter.set_arguments(node, form, arguments)
+
+
+def _number_behind(operand: object, draft: Draft) -> float | None:
+    if not isinstance(operand, fx.Node):
+        return operand if isinstance(operand, float) else None
+    while operand.target in (*CASTS, aten.lift_fresh_copy.default, aten.detach_.default):
+        operand = operand.all_input_nodes[0]
+    if operand.target is aten.scalar_tensor.default:
+        return _number_behind(operand.args[0], draft)
+    stored = draft.constant(operand)
+    return (
+        stored.item()
+        if stored is not None and not stored.ndim and stored.is_floating_point()
+        else None
+    )
+
+
+def _guard_outputs(draft: Draft) -> None:
+    rewriter = Rewriter(draft, draft.root.graph)
+    output = draft.root.graph.output_node()
+    for node in output.all_input_nodes:
+        if dtype_of(node) in HALVES and _may_be_upcast(node):
+            clone = rewriter.insert(output, aten.clone.default, (node,), {}, node.meta["val"], node)
+            output.replace_input_with(node, clone)
+
+
+def _may_be_upcast(node: fx.Node) -> bool:
+    while (op := op_of(node)) is not None:
+        is_identity = op in CASTS and dtype_of(node.args[0]) == dtype_of(node)
+        if not is_identity and op.overloadpacket not in _DROPPED_BY_RETRACE:
+            break
+        node = node.all_input_nodes[0]
+    if op is None:
+        # One result of a region, or of an op that the exporter may decompose.
+        return any(
+            source.target not in RULES or "adaptive" in str(source.target)
+            for source in node.all_input_nodes
+        )
+    if op not in RULES:  # The exporter may decompose it into anything.
+        return op.namespace == "aten" or is_composite(op)
+    if (functional_form(op) or op).overloadpacket in _UPCAST:
+        return True
+    ends_in_a_sum = RULES[op].work == "arithmetic" and is_composite(op)
+    return ends_in_a_sum and value_of(node).ndim < getattr(value_of(node.args[0]), "ndim", 0)

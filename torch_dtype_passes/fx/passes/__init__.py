@@ -1,0 +1,1 @@
+"""The FX passes, one in each file. None imports another."""

@@ -1,0 +1,316 @@
+"""Makes promotion explicit, widens for opmath and safety, and applies the decompositions.
+
+    y = add(x_half, n_int64)    ->      n16 = cast(n_int64, float16)    # reason: promotion
+                                        y = add(x_half, n16)
+
+Widening is not for every op: ``x_half / 1e5`` must widen, because 1e5 is inf in float16, but
+``x_half + 1e5`` must not, because eager rounds that scalar too.
+
+Precondition: autocast is resolved.
+Postcondition: the operands of every op with a rule share one dtype.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...compat.operators import ASSERT_METADATA, OpOverload
+from ...compat.trees import tree_leaves
+from ...decompositions.attention import blind_query, narrow_mask
+from ...decompositions.registry import Decomposition, Decompositions
+from ...errors import DtypeError
+from ...reasons import REASON_KEY
+from ...rules.lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
+from ...rules.opmath import Selection
+from ...rules.plan import Plan, plan_call
+from ...rules.promotion import is_single
+from ...rules.rule import Rule
+from ...rules.schemas import (
+    CASTS,
+    aten,
+    functional_form,
+    parameters,
+    tensor_form,
+    written_arguments,
+)
+from ..aliasing import may_return_a_view
+from ..draft import Draft
+from ..expansion import Expander
+from ..nodes import (
+    SYMBOLIC,
+    ancestor_ops,
+    annotate,
+    arguments_of,
+    dtype_of,
+    is_cast,
+    module_stack,
+    mutates,
+    op_of,
+    origin_of,
+    reason_of,
+    subgraphs,
+    value_of,
+    values_of,
+)
+from ..rewriter import Rewriter
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+
+@dataclass(frozen=True)
+class Policy:
+    selection: Selection
+    rules: Mapping[OpOverload, Rule]
+    decompositions: Decompositions
+    # Ops that the user translates to ONNX: they are promoted, but stay the same overload.
+    translated: Collection[Any] = ()
+
+
+def promote(draft: Draft, policy: Policy) -> None:
+    _Promoter(draft, draft.root, policy, Expander(), inherited=False).run()
+
+
+class _Promoter:
+    """Promotes one graph."""
+
+    def __init__(
+        self, draft: Draft, module: Any, policy: Policy, expander: Expander, inherited: bool
+    ) -> None:
+        self.draft, self.module, self.policy, self.expander = draft, module, policy, expander
+        self.inherited = inherited  # The op that calls this subgraph is in a selected module.
+        self.rewriter = Rewriter(draft, module.graph)
+        self.masks: dict[tuple[fx.Node, torch.dtype], tuple[fx.Node, fx.Node]] = {}
+        self.expanding: list[Decomposition] = []
+
+    def run(self) -> None:
+        for node in list(self.module.graph.nodes):
+            if node.op == "placeholder":
+                value_of(node)  # Raises if there is none.
+            elif node.op == "call_function":
+                self.visit(node)
+        self.rewriter.erase_unused()
+
+    def visit(self, node: fx.Node) -> None:
+        op = op_of(node)
+        in_module = self.policy.selection.covers(module_stack(node)) or self.inherited
+        if op is None:
+            for subgraph in subgraphs(self.module, node):
+                _Promoter(self.draft, subgraph, self.policy, self.expander, in_module).run()
+            self.rewriter.note_writes(node)
+        elif op is ASSERT_METADATA:
+            if node.kwargs.get("dtype") is not None:
+                node.update_kwarg("dtype", dtype_of(node.args[0]))
+        elif op in CASTS:
+            self._adopt_cast(node, op, in_module)
+        elif mutates(node):
+            self._visit_in_place(node, op, in_module)
+        elif in_module or not self._is_settled(node, op):
+            self._visit_functional(node, op, in_module)
+
+    def _is_settled(self, node: fx.Node, op: OpOverload) -> bool:
+        """A shortcut for most nodes of a model: tensors of one dtype in, and that dtype out."""
+        rule = self.policy.rules.get(op)
+        if rule is None or not rule.is_plain or op in self.policy.decompositions or node.kwargs:
+            return False
+        dtype = dtype_of(node)
+        if (
+            dtype not in FLOATS
+            or op is _ATTENTION
+            or any(entry.rounds_each_step for entry in self.expanding)
+        ):
+            return False
+        for name, argument in zip(parameters(op), node.args, strict=False):
+            if name in ("dtype", "half_to_float") or (
+                name in rule.arguments and dtype_of(argument) != dtype
+            ):
+                return False
+        return not self.policy.selection.names_op(op, ancestor_ops(node))
+
+    def _adopt_cast(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
+        value_of(node)
+        if plan := self._plan(node, op, in_module):
+            self.rewriter.retype(node, plan.results)
+        if is_cast(node):
+            annotate(node, REASON_KEY, reason_of(node))
+            on_same_device = value_of(node).device == value_of(node.args[0]).device
+            if on_same_device and not self.draft.has_mutation:
+                self.rewriter.remember_cast(node)
+
+    def _visit_functional(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
+        plan = self._plan(node, op, in_module)
+        if plan is not None:
+            self.rewriter.run_in(node, plan)
+            if op is _ATTENTION:
+                self._convert_mask(node, op, plan)
+        if op in self.policy.translated:
+            return
+        if decomposition := self._decomposition(node, op, plan):
+            self._decompose(node, op, decomposition)
+        elif plan is not None:
+            self._spell_scalars(node, op, plan)
+
+    def _visit_in_place(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
+        plan = self._plan(node, op, in_module)
+        functional = functional_form(op)
+        if plan is not None and functional is not None and torch.Tag.inplace_view not in op.tags:
+            destination = arguments_of(node)[written_arguments(op)[0]]
+            is_direct = plan.compute == plan.results[0] == dtype_of(destination)
+            if op is aten.copy_.default or (
+                is_direct
+                and not self._decomposition(node, functional, plan)
+                and "out" not in node.kwargs
+            ):
+                self.rewriter.set_arguments(node, op, self.rewriter.convert_operands(node, plan))
+                if op is aten.copy_.default and self._decomposition(node, functional, plan):
+                    self._spell_broadcast(node, plan)
+                self._spell_scalars(node, op, plan)
+            else:
+                self.visit(self.rewriter.make_functional(node))
+                self.visit(node)
+        self.rewriter.note_writes(node)
+
+    def _spell_broadcast(self, copy: fx.Node, plan: Plan) -> None:
+        """The stock lowering of ``copy_`` forgets to broadcast its source."""
+        destination, source = copy.args[:2]
+        if not isinstance(source, fx.Node):
+            source = self.rewriter.scalar(source, plan.compute, plan.reason, copy)
+        operands = (source, destination)
+        expanded = self.rewriter.insert(copy, aten.expand_as.default, operands, {}, value_of(copy))
+        copy.update_arg(1, expanded)
+
+    def _plan(self, node: fx.Node, op: OpOverload, in_module: bool) -> Plan | None:
+        selection = self.policy.selection
+        is_named = selection.names_op(op, ancestor_ops(node))
+        rule = self.policy.rules.get(op)
+        if rule is None:
+            return None
+        recorded = value_of(node)
+        arguments = values_of(arguments_of(node))
+        for name in rule.unrounded:
+            if isinstance(arguments.get(name), torch.Tensor) and is_single(arguments[name]):
+                arguments[name] = self._known(arguments_of(node)[name])
+        outputs = recorded if isinstance(recorded, list | tuple) else [recorded]
+        first = getattr(outputs[0], "dtype", None) if outputs else None
+        is_selected = is_named or (in_module and rule.work != "exact")
+        if is_selected and self.draft.has_mutation and rule.work == "exact":
+            is_selected = not may_return_a_view(node)  # A cast copy would not see later writes.
+        if any(entry.rounds_each_step for entry in self.expanding):
+            rule = replace(rule, hazard="step")
+        return plan_call(
+            rule,
+            arguments,
+            len(outputs),
+            opmath=is_selected,
+            safety=selection.safety,
+            # The default dtype may have been another one when the program was exported.
+            default=first if first in FLOATS - HALVES and not mutates(node) else None,
+        )
+
+    def _known(self, operand: fx.Node) -> Any:
+        """The stored value of a one-element constant, or else the operand's recorded value."""
+        source = operand
+        while source.target in (
+            aten.lift_fresh_copy.default,
+            aten.detach_.default,
+            aten.detach.default,
+        ):
+            source = source.all_input_nodes[0]
+        stored = self.draft.constant(source)
+        is_known = stored is not None and (
+            source is operand or not self.draft.has_mutation or len(operand.users) == 1
+        )
+        return stored if is_known else value_of(operand)
+
+    def _decomposition(
+        self, node: fx.Node, op: OpOverload, plan: Plan | None
+    ) -> Decomposition | None:
+        candidates = self.policy.decompositions.get(op)
+        if not candidates:
+            return None
+        arguments = values_of(arguments_of(node))
+        dtype = plan.compute if plan else None
+        found = next((entry for entry in candidates if entry.applies(dtype, arguments)), None)
+        # A user's decomposition may call the very op that it decomposes.
+        return None if found and found.dtypes is None and found in self.expanding else found
+
+    def _decompose(self, node: fx.Node, op: OpOverload, decomposition: Decomposition) -> None:
+        self.expanding.append(decomposition)
+        result = self._expand(node, op, functools.partial(decomposition, op), arguments_of(node))
+        self.expanding.pop()
+        if result is None:
+            return
+        for old, new in zip(
+            tree_leaves(value_of(node)), tree_leaves(value_of(result)), strict=True
+        ):
+            if old.dtype != new.dtype:
+                raise DtypeError.at(
+                    origin_of(node),
+                    f"the op returns {old.dtype} but its decomposition returns {new.dtype}",
+                    "Make the decomposition return the op's dtype",
+                )
+            self.draft.layouts_changed |= str(old.stride()) != str(new.stride())
+        self.rewriter.replace(node, result)
+
+    def _expand(self, node: fx.Node, name: Any, function: Any, arguments: dict[str, Any]) -> Any:
+        result, created = self.expander.expand(self.rewriter, node, name, function, arguments)
+        # A stand-in user follows the result while the new nodes are rewritten in their turn.
+        holder = self.rewriter.insert(node, tuple, (result,), {}, None)
+        for new in created:
+            self.visit(new)
+        result = holder.args[0]
+        self.module.graph.erase_node(holder)
+        return result
+
+    def _convert_mask(self, node: fx.Node, op: OpOverload, plan: Plan) -> None:
+        """Attention's mask takes the dtype of the scores, never the other way round."""
+        arguments = arguments_of(node)
+        mask: Any = arguments.get("attn_mask")
+        dtype = dtype_of(mask)
+        if dtype is None or dtype in (torch.bool, plan.compute):
+            return
+        if not is_lossless(dtype, plan.compute):
+            if (mask, plan.compute) not in self.masks or self.draft.has_mutation:
+                self.masks[mask, plan.compute] = self._expand(
+                    node,
+                    narrow_mask,
+                    lambda given: narrow_mask(**given),
+                    {"mask": mask, "dtype": plan.compute},
+                )
+            mask, is_blind = self.masks[mask, plan.compute]
+            arguments["query"] = self._expand(
+                node,
+                blind_query,
+                lambda given: blind_query(**given),
+                {"query": arguments["query"], "is_blind": is_blind},
+            )
+        arguments["attn_mask"] = self.rewriter.cast(mask, plan.compute, plan.reason, node)
+        self.rewriter.set_arguments(node, op, arguments)
+
+    def _spell_scalars(self, node: fx.Node, op: OpOverload, plan: Plan) -> None:
+        """Turns scalars into 0-dim tensors, unless the exporter types them rightly as they are."""
+        arguments = arguments_of(node)
+        if op is aten.scalar_tensor.default and isinstance(arguments["s"], fx.Node):
+            if isinstance(value_of(arguments["s"]), torch.SymFloat) and not self.draft.has_mutation:
+                spelled = self.rewriter.scalar(arguments["s"], plan.compute, "promotion", node)
+                if spelled.target is not op:
+                    self.rewriter.replace(node, spelled)
+            return
+        scalars = {
+            name: arguments[name]
+            for name in plan.converted
+            if isinstance(value_of(arguments.get(name)), (int, float, complex, *SYMBOLIC))
+        }
+        if not scalars or plan.compute not in ARITHMETIC:
+            return
+        is_plain = plan.compute in (*HALVES, torch.float32, torch.int64)
+        is_literal = not any(isinstance(scalar, fx.Node) for scalar in scalars.values())
+        if is_plain and is_literal and plan.rule.operands[0] not in scalars:
+            return
+        if (form := tensor_form(op, frozenset(plan.converted))) is not None:
+            for name, scalar in scalars.items():
+                arguments[name] = self.rewriter.scalar(scalar, plan.compute, plan.reason, node)
+            self.rewriter.set_arguments(node, form, arguments)

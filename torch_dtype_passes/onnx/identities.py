@@ -1,0 +1,113 @@
+"""Exact rewrites, for ops that a target runs in no dtype wide enough."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .graphs import (
+    DataType,
+    cast_before,
+    insert_before,
+    new_constant,
+    new_node,
+    operand,
+    set_dtype,
+)
+
+
+class Builder:
+    """Emits ops, in the dtype of the node being rewritten, in front of it."""
+
+    def __init__(self, node: ir.Node) -> None:
+        dtype = operand(node).dtype
+        assert dtype is not None
+        self.node, self.dtype = node, dtype
+        self.emitted: list[ir.Node] = []
+
+    def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
+        inputs = [
+            o
+            if isinstance(o, ir.Value)
+            else new_constant(np.array(o, self.dtype.numpy()), self.node)
+            for o in operands
+        ]
+        dtype = DataType.BOOL if op_type in ("Equal", "Less", "Greater") else self.dtype
+        self.emitted.append(new_node(op_type, inputs, self.node, dtype, **attributes))
+        return insert_before(self.node, self.emitted[-1])
+
+
+def _clip(
+    op: Builder, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None
+) -> ir.Value:
+    x = op("Identity", x) if low is None else op("Max", x, low)
+    return x if high is None else op("Min", x, high)
+
+
+def _unchanged(op: Builder, x: ir.Value) -> ir.Value:
+    return op("Identity", x)
+
+
+def _atan(op: Builder, x: ir.Value) -> ir.Value:
+    """The float32 angle, plus the rest: an angle so small that it equals its tangent."""
+    x = op("Clip", x, -1e300, 1e300)
+    rough = op("Atan", cast_before(op.node, x, DataType.FLOAT, "target"))
+    set_dtype(rough, DataType.FLOAT)
+    angle = cast_before(op.node, rough, DataType.DOUBLE, "target")
+    sin, cos = op("Sin", angle), op("Cos", angle)
+    rest = op("Div", op("Sub", op("Mul", x, cos), sin), op("Add", cos, op("Mul", x, sin)))
+    return op("Add", angle, rest)
+
+
+def _cosh(op: Builder, x: ir.Value) -> ir.Value:
+    root = op("Exp", op("Mul", op("Abs", x), 0.5))  # exp(x) itself would overflow too early.
+    return op("Add", op("Mul", op("Mul", root, 0.5), root), op("Div", op("Div", 0.5, root), root))
+
+
+def apply_rewrite(node: ir.Node, rewrite: Callable[..., ir.Value]) -> list[ir.Node]:
+    """Replaces the node, and returns the new ones."""
+    builder = Builder(node)
+    result = rewrite(builder, *node.inputs)
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], node.outputs, [result])
+    return builder.emitted
+
+
+Rewrite = Callable[..., ir.Value]
+_FOR_ALL: dict[str, Rewrite] = {
+    "Relu": lambda op, x: op("Max", x, 0),
+    "Clip": _clip,
+    "Neg": lambda op, x: op("Sub", 0, x),
+}
+_FOR_INTEGERS: dict[str, Rewrite] = {
+    "Floor": _unchanged,
+    "Ceil": _unchanged,
+    "Round": _unchanged,
+    "IsNaN": lambda op, x: op("Less", x, x),
+    "IsInf": lambda op, x: op("Less", x, x),
+}
+# Identities that hold to the last digits of float64.
+_FOR_DOUBLES: dict[str, Rewrite] = {
+    "PRelu": lambda op, x, slope: op("Where", op("Less", x, 0), op("Mul", x, slope), x),
+    "Tan": lambda op, x: op("Div", op("Sin", x), op("Cos", x)),
+    "Atan": _atan,
+    "Asin": lambda op, x: op(
+        "Atan", op("Div", x, op("Sqrt", op("Mul", op("Sub", 1, x), op("Add", 1, x))))
+    ),
+    "Acos": lambda op, x: op(
+        "Mul", op("Atan", op("Sqrt", op("Div", op("Sub", 1, x), op("Add", 1, x)))), 2
+    ),
+    "Cosh": _cosh,
+    "Sinh": lambda op, x: op("Mul", op("Tanh", x), op("Cosh", x)),
+}
+
+
+def rewrite_for(node: ir.Node) -> Rewrite | None:
+    dtype = operand(node).dtype if node.inputs else None
+    if dtype is None:
+        return None
+    specific = (
+        _FOR_DOUBLES if dtype == DataType.DOUBLE else _FOR_INTEGERS if dtype.is_integer() else {}
+    )
+    return specific.get(node.op_type) or _FOR_ALL.get(node.op_type)

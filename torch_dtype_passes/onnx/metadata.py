@@ -1,0 +1,72 @@
+"""What a graph records beside its ops: each node's origin, and the example sizes."""
+
+import ast
+import contextlib
+import json
+from collections.abc import Iterator
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..compat.symbols import example_size
+from ..fx.nodes import SYMBOLIC
+from ..origin import Origin, source_line
+from ..reasons import OP_KEY
+
+_SIZES_KEY = "pkg.torch_dtype_passes.example_sizes"
+
+
+def every_node(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+@contextlib.contextmanager
+def keeping_metadata(model: ir.Model) -> Iterator[None]:
+    """For steps that go through ONNX's C++ tools, which drop every node's metadata."""
+    saved = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
+    yield
+    for node in model.graph.all_nodes():
+        if not node.metadata_props:
+            node.metadata_props.update(saved.get(node.outputs[0].name, {}))
+
+
+def record_example_sizes(model: ir.Model, exported: ExportedProgram) -> None:
+    """Stores what each dynamic size was at the example inputs, so that bytes can be counted."""
+    specs = exported.graph_signature.input_specs
+    placeholders = zip(exported.graph.find_nodes(op="placeholder"), specs, strict=True)
+    values = [node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    tensors = [value for value in values if isinstance(value, (torch.Tensor, *SYMBOLIC))]
+    sizes = {
+        str(dim.value): example_size(size)
+        for value, tensor in zip(model.graph.inputs, tensors, strict=False)
+        for dim, size in zip(value.shape or (), getattr(tensor, "shape", ()), strict=False)
+        if not isinstance(dim, int)
+    }
+    if sizes:
+        model.metadata_props[_SIZES_KEY] = json.dumps(sizes)
+
+
+def example_sizes(model: ir.Model) -> dict[str, int]:
+    return dict(json.loads(model.metadata_props.get(_SIZES_KEY, "{}")))
+
+
+def _names(node: ir.Node, key: str) -> list[str]:
+    try:
+        return [str(name) for name in ast.literal_eval(node.metadata_props.get(key, "[]"))]
+    except (SyntaxError, TypeError, ValueError):
+        return []
+
+
+def origin_of(node: ir.Node) -> Origin:
+    """The aten op, module and source line that the exporter recorded, as far as it did."""
+    scopes = _names(node, "pkg.torch.onnx.name_scopes")[:-1]
+    classes = _names(node, "pkg.torch.onnx.class_hierarchy")
+    return Origin(
+        node.metadata_props.get(OP_KEY) or (classes[-1] if classes else node.op_type),
+        scopes[-1] if scopes else "",
+        source_line(node.metadata_props.get("pkg.torch.onnx.stack_trace")),
+    )

@@ -1,0 +1,1 @@
+"""The ONNX passes, one in each file. None imports another."""

@@ -1,0 +1,76 @@
+"""Removes casts that change nothing, and folds the casts of plain numbers.
+
+    Cast(Cast(x_half, float32), float16)    ->    x_half
+    Cast(Cast(x_bool, int64), float32)      ->    Cast(x_bool, float32)
+
+``Cast(Cast(x_double, float32), float16)`` rounds twice, and ``Cast(Cast(x_float, float16),
+float32)`` is a rounding that the model asked for. Both stay.
+"""
+
+import onnx_ir as ir
+
+from ...reasons import REASON_KEY
+from ..graphs import (
+    DataType,
+    converted_number,
+    is_lossless,
+    is_op,
+    new_constant,
+    operand,
+    remove_unused_nodes,
+    require_typed_casts,
+)
+
+
+class RemoveRedundantCasts(ir.passes.InPlacePass):
+    def requires(self, model: ir.Model) -> None:
+        require_typed_casts(model)
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        changes = [_simplify(graph) for graph in model.graphs()]
+        return ir.passes.PassResult(model, remove_unused_nodes(model) or any(changes))
+
+
+def _simplify(graph: ir.Graph) -> bool:
+    modified = False
+    seen: dict[tuple[ir.Value, DataType | None], ir.Node] = {}
+    for cast in [node for node in graph if is_op(node, "Cast")]:
+        result = cast.outputs[0]
+        source = _lossless_source(operand(cast))
+        modified |= source is not operand(cast)
+        cast.replace_input_with(0, source)
+        first = seen.setdefault((source, result.dtype), cast)
+        if source.dtype == result.dtype:
+            _bypass(cast, source)
+        elif first is not cast:
+            if cast.metadata_props.get(REASON_KEY) == "model" and not is_op(first, "Identity"):
+                first.metadata_props.update(cast.metadata_props)
+            _bypass(cast, first.outputs[0])
+        elif (number := converted_number(source, result.dtype)) is not None:
+            _bypass(cast, new_constant(number, cast))
+            del seen[source, result.dtype]
+        else:
+            continue
+        modified = True
+    return modified
+
+
+def _lossless_source(value: ir.Value) -> ir.Value:
+    while is_op(producer := value.producer(), "Cast", "Identity"):
+        assert producer is not None
+        if not is_lossless(operand(producer).dtype, value.dtype):
+            break
+        value = operand(producer)
+    return value
+
+
+def _bypass(cast: ir.Node, equal: ir.Value) -> None:
+    result = cast.outputs[0]
+    if not result.is_graph_output():
+        result.replace_all_uses_with(equal)
+        return
+    # An output keeps its name, and may not be an input or a value of an outer graph.
+    cast.op_type = "Identity"
+    cast.attributes.clear()
+    cast.metadata_props.pop(REASON_KEY, None)
+    cast.replace_input_with(0, equal)

@@ -1,1 +1,0 @@
-"""FX passes. Each decides what to change; `Rewriter` edits a `Draft` of the program."""

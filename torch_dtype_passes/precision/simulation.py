@@ -1,0 +1,180 @@
+"""Predicts the lowered ONNX graph's outputs by rounding a float32 run where that graph rounds."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from ..compat.onnx_exporter import default_opset
+from ..compat.trees import tree_map
+from ..decompositions.attention import blind_query, narrow_mask
+from ..decompositions.registry import decompositions_with
+from ..fx.draft import Draft
+from ..fx.execution import Execution, tensors_in
+from ..fx.nodes import op_of
+from ..rules.lattice import convert_number
+from ..rules.schemas import aten, bind, unbind
+from .candidates import Candidate
+
+
+def _linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    if x.ndim == 2 or bias is None:
+        return aten.linear(x, weight, bias)
+    return aten.linear(x, weight) + bias
+
+
+# Common ops that the exporter lowers to several ONNX ops, each of which rounds.
+_LOWERED_AS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.linear.default: _linear,
+    aten.silu.default: lambda x: x * x.sigmoid(),
+    aten.rsqrt.default: lambda x: x.sqrt().reciprocal(),
+}
+
+
+def rounded(value: Any, half: torch.dtype) -> Any:
+    is_float32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    return value.to(half).float() if is_float32 else value
+
+
+def worst_error(outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor]) -> float:
+    """The largest relative L2 error of any output; for integers, the share that differ."""
+    errors = [0.0]
+    for got, want in zip(outputs, references, strict=True):
+        got, want = (
+            torch.view_as_real(t) if t.is_complex() else t for t in (got.cpu(), want.cpu())
+        )
+        if got.shape != want.shape:
+            return math.inf
+        if want.is_floating_point():
+            errors.append(
+                ((got.double() - want.double()).norm() / (want.double().norm() or 1)).item()
+            )
+        else:
+            errors.append((got != want).sum().item() / max(want.numel(), 1))
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+class _RoundEachOp(TorchFunctionMode):
+    def __init__(self, half: torch.dtype) -> None:
+        super().__init__()
+        self.half = half
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "mul" and isinstance(args[-1], float):
+            args = (*args[:-1], convert_number(args[-1], self.half))
+        return tree_map(lambda value: rounded(value, self.half), func(*args, **(kwargs or {})))
+
+
+class Simulation(Execution):
+    """Runs the float32 draft as if the nodes in ``lowered`` ran in half."""
+
+    def __init__(
+        self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]
+    ) -> None:
+        super().__init__(draft)
+        self.candidates, self.lowered = candidates, lowered
+        self._decompositions = decompositions_with(opset=default_opset())
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node in self.lowered:
+            return self.call_in_half(node, args, kwargs)
+        return super().call(node, args, kwargs)
+
+    def call_in_half(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        op, plan = op_of(node), self.candidates[node].plan
+        assert op is not None
+        half, arguments = plan.compute, bind(op, args, kwargs)
+        if getattr(arguments.get("attn_mask"), "dtype", None) == torch.float32:
+            mask, is_blind = narrow_mask(arguments["attn_mask"], half)
+            arguments |= {
+                "attn_mask": rounded(mask, half),
+                "query": blind_query(arguments["query"], is_blind),
+            }
+        for name in arguments.keys() & set(plan.converted):
+            value = arguments[name]
+            is_number = isinstance(value, float)
+            arguments[name] = (
+                convert_number(value, half)
+                if is_number
+                else tree_map(lambda v: rounded(v, half), value)
+            )
+        decomposition = next(
+            (d for d in self._decompositions.get(op, ()) if d.applies(half, arguments)), None
+        )
+        args, kwargs = unbind(op, arguments)
+        with _RoundEachOp(half):
+            return (
+                decomposition(op, arguments)
+                if decomposition
+                else _LOWERED_AS.get(op, op)(*args, **kwargs)
+            )
+
+
+class _Attribution(Simulation):
+    """Runs in float32, and weighs each node's own half error by the outputs' gradient."""
+
+    def __init__(
+        self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]
+    ) -> None:
+        super().__init__(draft, candidates, lowered)
+        self.local = dict.fromkeys(lowered, 0.0)
+        self.weighted = dict.fromkeys(lowered, 0.0)
+
+    def compute(self, node: fx.Node) -> Any:
+        value = super().compute(node)
+        return (
+            value.detach()
+            if node.op == "placeholder" and isinstance(value, torch.Tensor)
+            else value
+        )
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        exact = Execution.call(self, node, args, kwargs)
+        if node in self.lowered:
+            with torch.no_grad():
+                approximate = tensors_in(self.call_in_half(node, args, kwargs))
+                self.local[node] = min(worst_error(approximate, tensors_in(exact)), 1.0) ** 2
+            for want, got in zip(tensors_in(exact), approximate, strict=True):
+                if want.dtype == torch.float32 and want.shape == got.shape:
+                    self._weigh(node, want, (got - want.detach()).nan_to_num(0, 0, 0))
+                elif self.local[node]:  # A decision flipped, and has no gradient.
+                    self.weighted[node] += self.local[node]
+        return exact
+
+    def _weigh(self, node: fx.Node, value: torch.Tensor, error: torch.Tensor) -> None:
+        def add_up(gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                self.weighted[node] += (
+                    (gradient * error).nan_to_num(0, 0, 0).double().square().sum().item()
+                )
+
+        (value if value.requires_grad else value.requires_grad_()).register_hook(add_up)
+
+
+def estimate_harm(
+    draft: Draft,
+    candidates: Mapping[fx.Node, Candidate],
+    lowered: Collection[fx.Node],
+    inputs: Sequence[Any],
+) -> dict[fx.Node, float]:
+    """Each node's share of the squared output error, from one forward and one backward pass."""
+    attribution = _Attribution(draft, candidates, lowered)
+    generator = torch.Generator().manual_seed(0)
+    try:
+        outputs = [o for o in tensors_in(attribution.outputs(inputs, grad=True)) if o.requires_grad]
+        # A random direction stands for all of them.
+        directions = [
+            torch.randn(o.shape, generator=generator).to(o) / (o.detach().norm() or 1)
+            for o in outputs
+        ]
+        torch.autograd.backward(outputs, directions)
+    except RuntimeError:  # An op has no derivative; each node's own error has to do.
+        return attribution.local
+    return {
+        node: harm + 1e-3 * attribution.local[node] for node, harm in attribution.weighted.items()
+    }

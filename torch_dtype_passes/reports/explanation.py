@@ -1,0 +1,195 @@
+"""`explain`: every cast in a program, and why it is there."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+from torch import fx
+from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
+
+from ..compat.symbols import example_size
+from ..fx import nodes
+from ..onnx import graphs, metadata
+from ..onnx.loading import as_model
+from ..onnx.passes.label_casts import LabelCasts
+from ..origin import Origin
+from ..reasons import FLOAT32_KEY, REASON_KEY
+from ..rules import lattice
+from .base import Report, render_tables
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    """One cast. ``bytes`` is what it reads plus what it writes, or None if a size is unknown."""
+
+    reason: str
+    from_dtype: str
+    to_dtype: str
+    op: str
+    module: str
+    source: str
+    bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """The casts of a program, in graph order.
+
+    Attributes:
+        kept_float32: For each module that `lower_precision` kept partly in float32, the reasons.
+    """
+
+    casts: tuple[Cast, ...]
+    kept_float32: dict[str, list[str]]
+
+    def __iter__(self) -> Iterator[Cast]:
+        return iter(self.casts)
+
+    def __len__(self) -> int:
+        return len(self.casts)
+
+    @property
+    def by_reason(self) -> dict[str, int]:
+        return dict(collections.Counter(cast.reason for cast in self).most_common())
+
+    @property
+    def by_module(self) -> dict[str, int]:
+        return dict(collections.Counter(cast.module for cast in self).most_common())
+
+    @property
+    def bytes(self) -> int:
+        """What the casts of known size read and write in one run."""
+        return sum(cast.bytes or 0 for cast in self)
+
+    @property
+    def headline(self) -> str:
+        unknown = sum(cast.bytes is None for cast in self)
+        note = f", not counting {unknown} of unknown size" if unknown else ""
+        return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": "torch_dtype_passes.explain/1",
+            "casts": [dataclasses.asdict(cast) for cast in self],
+            "by_reason": self.by_reason,
+            "by_module": self.by_module,
+            "bytes": self.bytes,
+            "kept_float32": self.kept_float32,
+        }
+
+    def _html_context(self) -> dict[str, Any]:
+        return {"explanation": self}
+
+    def __str__(self) -> str:
+        def shown(module: str) -> str:
+            return module or "(top level)"
+
+        rows = [
+            (c.reason, c.from_dtype, c.to_dtype, c.op, shown(c.module), c.bytes, _short(c.source))
+            for c in self
+        ]
+        tables = render_tables(
+            (("reason", "from", "to", "op", "module", "bytes", "source"), rows),
+            (("reason", "casts"), self.by_reason.items()),
+            (("module", "casts"), [(shown(m), count) for m, count in self.by_module.items()]),
+            (
+                ("kept in float32", "why"),
+                [(shown(m), "; ".join(why)) for m, why in self.kept_float32.items()],
+            ),
+        )
+        return f"{tables}{self.headline}"
+
+
+def _short(source: str) -> str:
+    place, separator, code = source.partition(": ")
+    return os.path.basename(place) + separator + code
+
+
+def explain(program: ExportedProgram | ONNXProgram | str | os.PathLike[str]) -> Explanation:
+    """Every cast in an ExportedProgram, an ONNXProgram or an ONNX file, with its reason."""
+    if isinstance(program, ExportedProgram):
+        fx_nodes = list(nodes.all_nodes(program.graph_module))
+        notes = ((n, n.meta.get("custom", {}).get(FLOAT32_KEY)) for n in fx_nodes)
+        return Explanation(
+            tuple(map(_fx_cast, filter(nodes.is_cast, fx_nodes))),
+            _by_module((nodes.origin_of(node), why) for node, why in notes if why),
+        )
+    return explain_model(as_model(program, "explain"), getattr(program, "exported_program", None))
+
+
+def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> Explanation:
+    model = model.clone()
+    if exported is not None:
+        LabelCasts(exported)(model)
+    sizes = metadata.example_sizes(model)
+    onnx_nodes = list(metadata.every_node(model))
+    return Explanation(
+        tuple(_onnx_cast(n, sizes) for n in onnx_nodes if graphs.is_op(n, "Cast", "CastLike")),
+        _by_module(
+            (metadata.origin_of(n), why)
+            for n in onnx_nodes
+            if (why := n.metadata_props.get(FLOAT32_KEY))
+        ),
+    )
+
+
+def _by_module(notes: Iterable[tuple[Origin, str]]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for origin, why in notes:
+        if why not in found.setdefault(origin.module, []):
+            found[origin.module].append(why)
+    return found
+
+
+def _bytes(sizes: list[int | None], itemsizes: float) -> int | None:
+    return None if None in sizes else int(math.prod(size or 0 for size in sizes) * itemsizes)
+
+
+def _fx_cast(node: fx.Node) -> Cast:
+    before, after = nodes.value_of(node.args[0]), nodes.value_of(node)
+    origin = nodes.origin_of(node)
+    return Cast(
+        nodes.reason_of(node),
+        lattice.name_of(before.dtype),
+        lattice.name_of(after.dtype),
+        origin.op,
+        origin.module,
+        origin.source,
+        _bytes([example_size(n) for n in after.shape], before.itemsize + after.itemsize),
+    )
+
+
+def _onnx_cast(node: ir.Node, sizes: dict[str, int]) -> Cast:
+    source, result = graphs.operand(node), node.outputs[0]
+    to = node.attributes.get("to")
+    before = source.dtype
+    after = ir.DataType(to.as_int()) if to is not None and not to.is_ref() else result.dtype
+    shape = source.shape if result.shape is None else result.shape
+    moved = None
+    if shape is not None and before is not None and after is not None:
+        moved = _bytes([_size(dim, sizes) for dim in shape], before.itemsize + after.itemsize)
+    origin = metadata.origin_of(node)
+    return Cast(
+        node.metadata_props.get(REASON_KEY, "unlabelled"),
+        graphs.name_of(before),
+        graphs.name_of(after),
+        origin.op,
+        origin.module,
+        origin.source,
+        moved,
+    )
+
+
+def _size(dim: int | ir.SymbolicDim, sizes: dict[str, int]) -> int | None:
+    if isinstance(dim, int) or dim.value is None or dim.value in sizes:
+        return dim if isinstance(dim, int) else sizes.get(str(dim.value))
+    try:
+        size = dim.evaluate(sizes)
+    except ValueError:  # A name that is no expression.
+        return None
+    return size if isinstance(size, int) else None

@@ -1,0 +1,115 @@
+"""Applying a rule to a call: the promoted dtype and the results' dtypes.
+
+Arguments are values by name: real or fake tensors, numbers, and lists of them.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .lattice import ARITHMETIC, INTEGRAL, Rank, result_type
+from .rule import Result, Rule
+
+Arguments = Mapping[str, Any]
+
+
+def specialize(rule: Rule, arguments: Arguments) -> Rule:
+    """The rule for this call, where an option changes how the op promotes."""
+    if mode := arguments.get("rounding_mode"):
+        # Eager truncates the rounded quotient of two half tensors, so that must not widen whole.
+        is_step = mode == "floor" or is_single(arguments.get("other"))
+        return replace(rule, promotion="default", hazard="step" if is_step else None)
+    if "tensor2" in rule.operands and arguments.get("value", 1) in (1, -1):
+        return replace(rule, hazard=None)  # No intermediate is larger than the term itself.
+    if (
+        rule.hazard == "overflow"
+        and rule.promotion == "int_to_float"
+        and _has_float_other(arguments)
+    ):
+        # `ldexp` rounds such a power of two to its own dtype before it multiplies.
+        return replace(rule, promotion="none", hazard=None)
+    if arguments.get("out_int32"):
+        return replace(rule, results=("int32",))
+    if rule.hazard and rule.results == ("real",):
+        order = arguments.get("ord", arguments.get("p"))
+        if order in (None, 0, 1, 2, float("inf"), float("-inf")):  # Each is one ONNX reduction.
+            return replace(rule, hazard=None)
+    if "end" in rule.operands and not isinstance(arguments.get("weight"), torch.Tensor):
+        return replace(rule, operands=("self", "end"), followers=("weight",))
+    return rule
+
+
+def _has_float_other(arguments: Arguments) -> bool:
+    other = arguments.get("other")
+    return isinstance(other, torch.Tensor) and other.is_floating_point()
+
+
+def is_single(value: Any) -> bool:
+    """Whether ``value`` is a number, or a tensor that always has one element."""
+    return not isinstance(value, torch.Tensor) or all(
+        type(n) is int and n == 1 for n in value.shape
+    )
+
+
+def _ranked(value: Any, default: torch.dtype) -> Iterator[tuple[Rank, torch.dtype]]:
+    if isinstance(value, torch.Tensor):
+        yield Rank.DIMENSIONED if value.ndim else Rank.ZERO_DIM, value.dtype
+    elif isinstance(value, list | tuple):
+        # Joining ops give every tensor the same say.
+        yield from ((Rank.DIMENSIONED, tensor.dtype) for tensor in value)
+    elif isinstance(value, bool | torch.SymBool):
+        yield Rank.SCALAR, torch.bool
+    elif isinstance(value, int | torch.SymInt):
+        yield Rank.SCALAR, torch.int64
+    elif isinstance(value, float | torch.SymFloat):
+        yield Rank.SCALAR, default
+    elif isinstance(value, complex):
+        yield Rank.SCALAR, default.to_complex()
+
+
+def promoted_dtype(rule: Rule, arguments: Arguments, default: torch.dtype) -> torch.dtype | None:
+    """The dtype that the operands are converted to, or None if the rule cannot tell."""
+    if isinstance(requested := arguments.get("dtype"), torch.dtype):
+        return requested
+    if arguments.get("half_to_float"):
+        return torch.float32
+    operands = [pair for name in rule.operands for pair in _ranked(arguments.get(name), default)]
+    dtypes = {dtype for _, dtype in operands}
+    if not operands or (len(dtypes) > 1 and not dtypes <= ARITHMETIC):
+        return None
+    dtype = dtypes.pop() if len(dtypes) == 1 else result_type(operands)
+    if rule.promotion == "double":
+        return torch.complex128 if dtype.is_complex else torch.float64
+    if rule.promotion == "int_to_float" and dtype in ARITHMETIC:
+        return dtype if dtype.is_floating_point or dtype.is_complex else default
+    if rule.promotion == "int_to_long" and dtype in INTEGRAL:
+        return torch.int64
+    if rule.promotion == "bool_to_long" and dtype == torch.bool:
+        return torch.int64
+    return dtype
+
+
+def result_dtypes(
+    rule: Rule, arguments: Arguments, promoted: torch.dtype, count: int
+) -> tuple[torch.dtype | None, ...]:
+    """The dtype of each of ``count`` outputs; None where only the recorded value tells."""
+
+    def dtype_of(result: Result) -> torch.dtype | None:
+        match result:
+            case "same":
+                return promoted
+            case "real":
+                return promoted.to_real()
+            case "complex":
+                return promoted.to_complex()
+            case "truth":
+                return torch.uint8 if promoted == torch.uint8 else torch.bool
+            case "first":
+                return arguments[rule.operands[0]].dtype
+            case "recorded":
+                return None
+        return getattr(torch, result)
+
+    return tuple(dtype_of(rule.results[min(i, len(rule.results) - 1)]) for i in range(count))

@@ -1,0 +1,1 @@
+"""`verify`: judging an ONNX graph against eager, and finding where it goes wrong."""
