@@ -4,12 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    CPU,
     HALVES,
+    assert_right,
     assert_same,
     aten,
     casts,
     check_export,
     exported,
+    first_axis_dynamic,
     fx_casts,
     op_types,
     randn,
@@ -100,6 +103,29 @@ def test_the_table_works_alone(family, opmath):
     assert_same(decomposed.module()(*args), family(*args))
     expected = {"opmath"} if opmath else {"safety"} if family is statistics else set()
     assert {reason for reason, *_ in fx_casts(decomposed)} == expected
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_table_rounds_as_promote_types_does(dynamic):
+    def function(a, b):
+        return a.div(b, rounding_mode="trunc"), a // b, torch.hstack([a, b]), a.std()
+
+    args = randn(4096, scale=9), randn(4096)
+    shapes = first_axis_dynamic(args) if dynamic else None
+    program = exported(function, *args, dynamic_shapes=shapes)
+    decomposed = program.run_decompositions(tdp.decomposition_table())
+    graph = tdp.legalize(torch.onnx.export(decomposed, verbose=False), CPU)
+    assert_right(graph, function(*args), args)
+    assert torch.equal(graph(*args)[0], function(*args)[0])
+    assert {c[0] for c in fx_casts(decomposed)} == {
+        c[0] for c in fx_casts(tdp.promote_types(program))
+    }
+
+
+def test_a_function_of_the_table_takes_real_tensors():
+    x, y, table = randn(4), torch.randn(4), tdp.decomposition_table()
+    assert_same(table[aten.mse_loss.default](x, y), F.mse_loss(x, y))
+    assert table[aten.add.Tensor](x, y) is NotImplemented
 
 
 def test_the_table_promotes_and_selects_by_module():

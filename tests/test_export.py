@@ -72,6 +72,15 @@ def test_legacy_shorthands():
     assert len(tdp.export(Scaled(), (X, {"counts": COUNTS})).model.graph.inputs) == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_axes_go_by_name():
+    options = {"input_names": ["x", "counts"], "dynamic_axes": {"counts": [], "x": {0: "rows"}}}
+    model = nn.Module()
+    model.forward = lambda x, counts: x * counts
+    graph = tdp.export(model.eval(), (X, COUNTS), **options).model.graph
+    assert [str(value.shape) for value in graph.inputs] == ["[rows,32]", "[32]"]
+
+
 def test_diagnostics(tmp_path, capsys):
     options = dict.fromkeys(
         ["verbose", "report", "profile", "verify", "dump_exported_program"], True

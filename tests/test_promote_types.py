@@ -202,6 +202,28 @@ def test_a_one_element_tensor_widens_unless_its_value_is_known_to_fit():
         assert {reason for reason, *_ in fx_casts(tdp.promote_types(program))} == reasons
 
 
+@pytest.mark.parametrize("route", ["program", "pass"])
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+def test_a_weight_that_can_be_loaded_is_not_judged_by_its_value(kind, route):
+    model, x = nn.Module(), half(1e-3, 0.5)
+    model.scale = (nn.Parameter if kind == "parameter" else nn.Buffer)(torch.tensor(2.0))
+    model.forward = lambda x: x * model.scale
+    program = exported(model, x)
+    if route == "program":
+        module = tdp.promote_types(program).module()
+    else:
+        module = tdp.PromoteTypes()(program.module()).graph_module
+    module.load_state_dict({"scale": torch.tensor(1e5)})
+    assert_same(module(x), half(100.04, 5e4))
+
+
+def test_a_buffer_outside_the_state_dict_is_judged_by_its_value():
+    model = nn.Module()
+    model.scale = nn.Buffer(torch.tensor(2.0), persistent=False)
+    model.forward = lambda x: x * model.scale
+    assert tdp.explain(tdp.promote_types(exported(model, randn(2)))).by_reason == {"promotion": 1}
+
+
 def test_a_program_on_the_meta_device():
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(3, 3).half(), Function(lambda x: (x // 2).var()))

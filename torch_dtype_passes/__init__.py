@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from .errors import DtypeError
     from .exporter.drop_in import promote_types
     from .exporter.exporting import export, legalize
+    from .exporter.patching import patch_torch_onnx
     from .fx.decomposition_table import decomposition_table
     from .fx.inference import infer_dtypes
+    from .fx.promotion_pass import PromoteTypes
     from .precision.lowering import lower_precision
     from .reports.explanation import explain
     from .rules.opmath import Opmath
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DtypeError",
     "Opmath",
+    "PromoteTypes",
     "Rule",
     "Target",
     "decomposition_table",
@@ -27,6 +30,7 @@ __all__ = [
     "infer_dtypes",
     "legalize",
     "lower_precision",
+    "patch_torch_onnx",
     "promote_types",
     "verify",
 ]
@@ -35,6 +39,7 @@ __all__ = [
 _HOMES = {
     "DtypeError": "errors",
     "Opmath": "rules.opmath",
+    "PromoteTypes": "fx.promotion_pass",
     "Rule": "rules.rule",
     "Target": "backends.target",
     "decomposition_table": "fx.decomposition_table",
@@ -43,6 +48,7 @@ _HOMES = {
     "infer_dtypes": "fx.inference",
     "legalize": "exporter.exporting",
     "lower_precision": "precision.lowering",
+    "patch_torch_onnx": "exporter.patching",
     "promote_types": "exporter.drop_in",
     "verify": "verification.verifying",
 }

@@ -20,7 +20,7 @@ def is_fake(tensor: object) -> bool:
 
 
 @contextlib.contextmanager
-def _faking(values: Any) -> Iterator[None]:
+def fake_mode_of(values: Any) -> Iterator[None]:
     """Enters the fake mode of ``values``, and adds no guard to its shared shape environment."""
     with TRACING_LOCK, contextlib.ExitStack() as stack:
         mode = next((v.fake_mode for v in tree_leaves(values) if is_fake(v)), None)
@@ -29,7 +29,6 @@ def _faking(values: Any) -> Iterator[None]:
             if mode.shape_env is not None:
                 stack.enter_context(mode.shape_env.suppress_guards())
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
-        stack.enter_context(autocast_disabled())
         yield
 
 
@@ -43,17 +42,17 @@ def fake_like(like: Any, dtype: torch.dtype, *, zero_dim: bool = False) -> torch
         with TRACING_LOCK, private("torch.utils._mode_utils", "no_dispatch")():
             meta = torch.empty_strided(size, stride, dtype=dtype, device="meta")
             return _FakeTensor(like.fake_mode, meta, like.device)
-    with _faking(like):
+    with fake_mode_of(like):
         return torch.empty_strided(size, stride, dtype=dtype, device=like.device)
 
 
 def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with _faking((args, kwargs)):
+    with fake_mode_of((args, kwargs)), autocast_disabled():
         return op(*args, **kwargs)
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
     """The aten ops that ``function`` calls, with composite ones whole, in ``like``'s fake mode."""
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
-    with _faking(like), torch.no_grad():
+    with fake_mode_of(like), autocast_disabled(), torch.no_grad():
         return make_fx(function, pre_dispatch=True)(*inputs).graph

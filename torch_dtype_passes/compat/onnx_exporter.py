@@ -1,10 +1,12 @@
 """The steps of the stock ONNX exporter, one by one."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -36,14 +38,46 @@ def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) ->
     return registry
 
 
+def dynamo_entry_point() -> tuple[Any, str]:
+    """The module and name of the function that ``torch.onnx.export(dynamo=True)`` calls."""
+    private(f"{_EXPORTER}._compat", "export_compat")
+    return importlib.import_module(f"{_EXPORTER}._compat"), "export_compat"
+
+
 def has_own_examples(model: Any) -> bool:
     """Whether ``model`` carries its own example inputs, names and dynamic shapes."""
-    return isinstance(model, private(f"{_EXPORTER}._exportable_module", "ExportableModule"))
+    try:
+        return isinstance(model, private(f"{_EXPORTER}._exportable_module", "ExportableModule"))
+    except ImportError:  # An older torch has no such modules.
+        return False
 
 
-def dynamic_axes_to_shapes(model: Any, args: Any, kwargs: Any, **names: Any) -> Any:
-    convert = private(f"{_EXPORTER}._dynamic_shapes", "from_dynamic_axes_to_dynamic_shapes")
-    return convert(model, args, kwargs, **names)
+def dynamic_axes_to_shapes(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_axes: Mapping[str, Any],
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+) -> Any:
+    """``dynamic_shapes``, and the args and kwargs in its order."""
+    module = f"{_EXPORTER}._dynamic_shapes"
+    # The exporter pairs these with the inputs by position, whatever their names.
+    in_order = {**dict.fromkeys(input_names or ()), **dynamic_axes}
+    axes = {name: given for name, given in in_order.items() if name not in (output_names or ())}
+    _, args, kwargs = private(module, "from_dynamic_axes_to_dynamic_shapes")(
+        model, args, kwargs, dynamic_axes=axes, input_names=input_names, output_names=set()
+    )
+    # On torch 2.9, the shapes that it returns have lost their axes' names.
+    named = {
+        name: dict.fromkeys(given, torch.export.Dim.DYNAMIC) if isinstance(given, list) else given
+        for name, given in axes.items()
+    }
+    return (
+        private(module, "_unflatten_dynamic_shapes_with_inputs_tree")(list(args), named),
+        args,
+        kwargs,
+    )
 
 
 def capture(

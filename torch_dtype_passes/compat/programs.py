@@ -1,4 +1,4 @@
-"""The private parts of an ExportedProgram and a GraphModule."""
+"""The private parts of an ExportedProgram."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -87,3 +87,17 @@ def hardsigmoid(x: Tensor) -> Tensor:
 @decomposes(aten.hardswish, dtypes=DOUBLE)
 def hardswish(x: Tensor) -> Tensor:
     return x * hardsigmoid(x)
+
+
+def _returns_float32(arguments: Any) -> bool:
+    return bool(arguments["half_to_float"])
+
+
+@decomposes(aten._softmax, dtypes=HALVES, when=_returns_float32)
+def softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    return x.softmax(dim, dtype=torch.float32)
+
+
+@decomposes(aten._log_softmax, dtypes=HALVES, when=_returns_float32)
+def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
+    return x.log_softmax(dim, dtype=torch.float32)

@@ -11,19 +11,19 @@ from .registry import as_tensor, decomposes
 
 
 def narrow_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An additive mask that means the same once it is cast to ``dtype``, and its blind rows.
+    """An additive mask that means the same once it is cast to ``dtype``, and its drowned rows.
 
     Softmax ignores a shift, so each row's top moves to zero. The rest is kept finite, with room
-    for a score to be added. In a blind row even the top is so low that eager's sum loses the
-    scores, and attends evenly: `blind_query` does that here.
+    for a score to be added. A row is drowned if even its top is so low, say -1e9, that adding it
+    rounds every score away. Eager then attends evenly, as it would with a query of zeros.
     """
     top = mask.amax(-1, keepdim=True)
     shifted = (mask - top).clamp(min=0.75 * torch.finfo(dtype).min)
     return torch.where(mask == -math.inf, mask, shifted), top < -1e8
 
 
-def blind_query(query: Tensor, is_blind: Tensor) -> Tensor:
-    return torch.where(is_blind, 0, query)
+def zero_drowned_queries(query: Tensor, is_drowned: Tensor) -> Tensor:
+    return torch.where(is_drowned, 0, query)
 
 
 @decomposes(aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23)

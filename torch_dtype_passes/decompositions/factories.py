@@ -27,11 +27,12 @@ def new_full(x: Tensor, size: Sequence[int], value: Operand, *, device: Any, **_
     return full(size, value, device=device or x.device)
 
 
-def _broadcasts(arguments: Any) -> bool:
-    return str(getattr(arguments["src"], "shape", ())) != str(arguments["self"].shape)
+def has_same_shape(source: Operand, destination: Tensor) -> bool:
+    # As text, since comparing symbolic sizes would add a guard.
+    return str(getattr(source, "shape", None)) == str(destination.shape)
 
 
-@decomposes(aten.copy.default, when=_broadcasts)
+@decomposes(aten.copy.default, when=lambda call: not has_same_shape(call["src"], call["self"]))
 def copy(x: Tensor, source: Operand, _: bool) -> Tensor:
     return as_tensor(source, x).expand(x.shape).clone()
 

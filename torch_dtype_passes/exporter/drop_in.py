@@ -7,13 +7,11 @@ from torch.export import ExportedProgram
 
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
-from ..decompositions.registry import decompositions_with
 from ..fx.nodes import require_program
 from ..fx.passes.promote import Policy
 from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
-from ..rules.opmath import Opmath, Selection
+from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from ..rules.table import rules_with
 from .shield import shield_from_stock_exporter
 
 
@@ -37,7 +35,7 @@ def promote_types(
         DtypeError: If the program cannot be given eager's dtypes.
     """
     require_program(exported, "promote_types")
-    policy = Policy(Selection(opmath), rules_with(rules), decompositions_with(decompositions))
+    policy = Policy.of(opmath, rules, decompositions)
     with graph_work():
         draft = promoted_draft(exported, policy)
         shield_from_stock_exporter(draft)

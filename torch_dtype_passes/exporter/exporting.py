@@ -15,25 +15,23 @@ from ..backends.target import Target, as_target
 from ..compat import onnx_exporter
 from ..compat.operators import OpOverload, autocast_disabled
 from ..compat.tracing_lock import graph_work
-from ..decompositions.registry import decompositions_with
 from ..fx.nodes import all_nodes
 from ..fx.passes.promote import Policy
 from ..fx.promoting import promoted_draft
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
-from ..rules.opmath import Opmath, Selection
+from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from ..rules.table import rules_with
 from .diagnostics import Diagnostics
 from .pipeline import finish_translation, legalized_copy
 from .saving import save
 from .translations import TRANSLATIONS
 
-# torch.onnx.export accepts these too, and ignores them when dynamo=True.
+# torch.onnx.export accepts these too, for the TorchScript exporter alone.
 _LEGACY_OPTIONS = frozenset(
     """training operator_export_type do_constant_folding custom_opsets
-    export_modules_as_functions autograd_inlining""".split()
+    export_modules_as_functions autograd_inlining fallback""".split()
 )
 
 
@@ -88,9 +86,8 @@ def export(
             f"The exporter cannot write opset_version={opset!r}. Use one from 18 to {NEWEST_OPSET}."
         )
     translations = dict(custom_translation_table or {})
-    selection = Selection(opmath)
-    policy = Policy(
-        selection, rules_with(rules), decompositions_with(decompositions, opset), translations
+    policy = dataclasses.replace(
+        Policy.of(opmath, rules, decompositions, opset), translated=translations
     )
     if isinstance(f, str | os.PathLike):
         require_writable(f)
@@ -114,7 +111,7 @@ def export(
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
         diagnostics.finished(program, verify)
-    selection.warn_about_unmatched()
+    policy.selection.warn_about_unmatched()
 
     if f is not None:
         save(
@@ -180,12 +177,7 @@ class _Call:
             args, kwargs = args[:-1], args[-1]
         if shapes is None and dynamic_axes is not None:
             shapes, args, kwargs = onnx_exporter.dynamic_axes_to_shapes(
-                model,
-                args,
-                kwargs,
-                dynamic_axes=dynamic_axes,
-                input_names=inputs,
-                output_names=set(outputs or ()),
+                model, args, kwargs, dynamic_axes, inputs, outputs
             )
         return _Call(args, kwargs, shapes, inputs, outputs)
 

@@ -1,4 +1,4 @@
-"""Shields a promoted program from three faults of plain ``torch.onnx.export``.
+"""Shields a promoted program from four faults of plain ``torch.onnx.export``.
 
 1. It rounds every Python float to float32. A float64 scalar becomes an integer over a power of
    two, which are both exact and which its optimizer folds into the right constant.
@@ -6,6 +6,7 @@
    constant gets one dimension.
 3. It upcasts half reductions and ``abs``, and drops the cast back where that is a graph output. A
    clone becomes the output instead.
+4. It forgets to broadcast the source of ``copy_``. The source is expanded first.
 
 `export` has none of these faults, and does not run this pass.
 """
@@ -17,6 +18,7 @@ from torch import fx
 
 from ..compat.fakes import run_fake
 from ..compat.operators import is_composite
+from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, dtype_of, op_of, value_of
 from ..fx.rewriter import Rewriter
@@ -27,6 +29,7 @@ from ..rules.table import RULES
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _UPCAST = {aten.abs, aten.absolute, aten.sum, aten.nansum, aten.prod, aten.amax, aten.amin}
 _UPCAST |= {aten.cumsum, aten.cumprod, aten.trace}
+_ADAPTIVE_POOLS = {aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d}
 _DROPPED_BY_RETRACE = {
     aten.contiguous,
     aten.dropout,
@@ -41,8 +44,9 @@ def shield_from_stock_exporter(draft: Draft) -> None:
         rewriter = Rewriter(draft, module.graph)
         for node in list(module.graph.nodes):
             _keep_small_operand(node, rewriter)
+            _broadcast_copied_source(node, rewriter)
         for node in module.graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
-            _spell_double(node, rewriter)
+            _build_exact_double(node, rewriter)
         rewriter.erase_unused()
     _guard_outputs(draft)
 
@@ -52,7 +56,7 @@ def _call(rewriter: Rewriter, before: fx.Node, op: torch.fx.node.Target, *args: 
     return rewriter.insert(before, op, args, {}, run_fake(op, value_of(args), {}))
 
 
-def _spell_double(node: fx.Node, rewriter: Rewriter) -> None:
+def _build_exact_double(node: fx.Node, rewriter: Rewriter) -> None:
     number = node.args[0]
     if (
         dtype_of(node) != torch.float64
@@ -86,30 +90,40 @@ def _keep_small_operand(node: fx.Node, rewriter: Rewriter) -> None:
     arguments = arguments_of(node)
     for name in ("self", "other"):
         operand = arguments[name]
-        number = _number_behind(operand, rewriter.draft)
-        if number is None or number == neutral:
-            continue
         form = tensor_form(op, frozenset({"self", "other"}))
-        if form is not None and math.isclose(number, neutral, rel_tol=2e-5, abs_tol=2e-8):
+        if form is not None and _may_pass_for(neutral, operand, rewriter.draft):
             if not isinstance(operand, fx.Node):
                 operand = rewriter.scalar(operand, value_of(node).dtype, "promotion", node)
             arguments[name] = _call(rewriter, node, aten.unsqueeze.default, operand, 0)
             rewriter.set_arguments(node, form, arguments)
 
 
-def _number_behind(operand: object, draft: Draft) -> float | None:
+def _may_pass_for(neutral: int, operand: object, draft: Draft) -> bool:
+    """Whether the optimizer may take the operand for 0 or 1 when it is not."""
     if not isinstance(operand, fx.Node):
-        return operand if isinstance(operand, float) else None
+        return isinstance(operand, float) and 0 < abs(operand - neutral) <= (
+            2e-5 if neutral else 2e-8
+        )
     while operand.target in (*CASTS, aten.lift_fresh_copy.default, aten.detach_.default):
         operand = operand.all_input_nodes[0]
     if operand.target is aten.scalar_tensor.default:
-        return _number_behind(operand.args[0], draft)
-    stored = draft.constant(operand)
-    return (
-        stored.item()
-        if stored is not None and not stored.ndim and stored.is_floating_point()
-        else None
-    )
+        return _may_pass_for(neutral, operand.args[0], draft)
+    stored = draft.read_only_weight(operand)
+    if stored is None or stored.ndim or not stored.is_floating_point():
+        return False
+    return draft.is_replaceable(operand) or _may_pass_for(neutral, stored.item(), draft)
+
+
+def _broadcast_copied_source(copy: fx.Node, rewriter: Rewriter) -> None:
+    if copy.target is not aten.copy_.default:
+        return
+    destination, source = copy.args[:2]
+    if has_same_shape(value_of(source), value_of(destination)):
+        return
+    if not isinstance(source, fx.Node):
+        source = rewriter.scalar(source, value_of(copy).dtype, "promotion", copy)
+    operands = (source, destination)
+    copy.update_arg(1, rewriter.insert(copy, aten.expand_as.default, operands, {}, value_of(copy)))
 
 
 def _guard_outputs(draft: Draft) -> None:
@@ -130,7 +144,8 @@ def _may_be_upcast(node: fx.Node) -> bool:
     if op is None:
         # One result of a region, or of an op that the exporter may decompose.
         return any(
-            source.target not in RULES or "adaptive" in str(source.target)
+            source.target not in RULES
+            or getattr(source.target, "overloadpacket", None) in _ADAPTIVE_POOLS
             for source in node.all_input_nodes
         )
     if op not in RULES:  # The exporter may decompose it into anything.

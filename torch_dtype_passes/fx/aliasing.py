@@ -5,8 +5,9 @@ import operator
 from torch import fx
 
 from ..compat.operators import is_composite, schema
+from ..rules.schemas import aten
 from ..rules.table import RULES
-from .nodes import op_of
+from .nodes import op_of, written_by
 
 
 def may_return_a_view(node: fx.Node) -> bool:
@@ -17,7 +18,7 @@ def may_return_a_view(node: fx.Node) -> bool:
         return True
     # Composite ops such as `dropout` and `type_as` can return their input without saying so.
     rule = RULES.get(op)
-    return is_composite(op) and (rule is None or rule.work == "exact" or "einsum" in str(op))
+    return is_composite(op) and (rule is None or rule.work == "exact" or op is aten.einsum.default)
 
 
 class Aliases:
@@ -42,5 +43,7 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
     if not may_return_a_view(node):
         return []
     op = op_of(node)
-    views_first = op is not None and not is_composite(op) and "out" not in node.kwargs
+    if op is not None and (written := written_by(node)):
+        return written
+    views_first = op is not None and not is_composite(op)
     return node.all_input_nodes[:1] if views_first else node.all_input_nodes

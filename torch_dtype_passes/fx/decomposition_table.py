@@ -1,22 +1,37 @@
-"""The decompositions as a table for ``ExportedProgram.run_decompositions``."""
+"""The decompositions as a table for ``ExportedProgram.run_decompositions``.
 
+Each function puts its call into a graph of one node, promotes that graph as any other, and replays
+the result. So the table has no promotion logic of its own that could drift.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx import traceback
 
+from ..compat.fakes import run_fake
 from ..compat.onnx_exporter import default_opset
-from ..compat.operators import TO_COPY, OpOverload, schema
-from ..decompositions.registry import Decomposition, decompositions_with
-from ..reasons import REASON_KEY, Reason
-from ..rules.lattice import ARITHMETIC, convert_number
-from ..rules.opmath import Opmath, Selection
-from ..rules.plan import Plan, plan_call
+from ..compat.operators import OpOverload
+from ..compat.tracing import fake_stand_in, noting, untraced
+from ..compat.trees import tree_map
+from ..decompositions.registry import decompositions_with
+from ..reasons import REASON_KEY
+from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from ..rules.schemas import aten, bind, with_defaults
-from ..rules.table import rules_with
+from ..rules.schemas import aten
+from .draft import Draft
+from .nodes import SYMBOLIC, label_of, value_of, values_of
+from .passes.promote import Policy, promote
+
+# The ops that a function calls come back through the table, and need nothing more.
+_is_inside = contextvars.ContextVar("is_inside", default=False)
 
 
 def decomposition_table(
@@ -31,68 +46,62 @@ def decomposition_table(
     eager's dtype. Where an op lowers well as it is, it returns ``NotImplemented``, which makes
     ``run_decompositions`` keep the op.
     """
-    selection = Selection(opmath)
-    known_rules = rules_with(rules)
+    policy = Policy.of(opmath, rules, decompositions)
     entries = dict(decompositions_with(opset=default_opset()))
     # Backends fuse attention, so it stays whole until the opset is known.
     del entries[aten.scaled_dot_product_attention.default]
-    entries |= decompositions_with(decompositions)
-    return {
-        op: functools.partial(_decompose, op, candidates, known_rules.get(op), selection)
-        for op, candidates in entries.items()
-    }
+    policy = dataclasses.replace(policy, decompositions={**entries, **policy.decompositions})
+    return {op: functools.partial(_decompose, op, policy) for op in policy.decompositions}
 
 
-def _decompose(
-    op: OpOverload,
-    candidates: tuple[Decomposition, ...],
-    rule: Rule | None,
-    selection: Selection,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    arguments = with_defaults(op, bind(op, args, kwargs))
-    plan = None
-    if rule is not None:
-        stack = (traceback.get_current_meta().get("nn_module_stack") or {}).values()
-        selected = selection.names_op(op) or (rule.work != "exact" and selection.covers(stack))
-        outputs = len(schema(op).returns)
-        plan = plan_call(rule, arguments, outputs, opmath=selected, safety=selection.safety)
-    dtype = plan.compute if plan else None
-    entry = next((entry for entry in candidates if entry.applies(dtype, arguments)), None)
-    if entry is None:
+def _decompose(op: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_inside.get():
         return NotImplemented
-    if plan is None:
-        return entry(op, arguments)
-
-    result = entry(op, _converted(arguments, plan))
-    if isinstance(result, torch.Tensor):
-        return _cast(result, plan.results[0], plan.reason)
-    return tuple(
-        _cast(r, dtype, plan.reason) for r, dtype in zip(result, plan.results, strict=True)
-    )
-
-
-def _converted(arguments: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    converted = dict(arguments)
-    for name in plan.converted:
-        if not plan.skips_rounding(name, arguments) or plan.compute == plan.promoted:
-            converted[name] = _cast(converted[name], plan.promoted, "promotion")
-        converted[name] = _cast(converted[name], plan.compute, plan.reason)
-    if plan.converted and converted.get("dtype") is not None:
-        converted["dtype"] = plan.compute
-    return converted
+    token = _is_inside.set(True)
+    try:
+        with untraced():
+            call, inputs = _single_call(op, args, kwargs)
+            holder: Any = torch.nn.Module()
+            holder.graph = call.graph
+            promote(Draft(holder), policy)
+        is_kept = call in set(call.graph.nodes)
+        return NotImplemented if is_kept else _replay(call.graph, inputs)
+    finally:
+        _is_inside.reset(token)
 
 
-def _cast(value: Any, dtype: torch.dtype | None, reason: Reason) -> Any:
-    if dtype not in ARITHMETIC:
-        return value
-    if isinstance(value, list | tuple):
-        return [_cast(item, dtype, reason) for item in value]
-    if isinstance(value, int | float) and not dtype.is_complex:
-        return convert_number(value, dtype)
-    if not isinstance(value, torch.Tensor) or value.dtype == dtype:
-        return value
-    with traceback.annotate({REASON_KEY: reason}):
-        return TO_COPY(value, dtype=dtype)
+def _single_call(op: OpOverload, args: Any, kwargs: Any) -> tuple[fx.Node, dict[fx.Node, Any]]:
+    """The call as the one op of a new graph, and the value given for each of its placeholders."""
+    graph = fx.Graph()
+    inputs: dict[fx.Node, Any] = {}
+
+    def as_input(value: Any) -> Any:
+        if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+            return value
+        node = graph.placeholder(f"input_{len(inputs)}")
+        node.meta["val"] = fake_stand_in(value) if isinstance(value, torch.Tensor) else value
+        inputs[node] = value
+        return node
+
+    call = graph.call_function(op, *tree_map(as_input, (args, kwargs)))
+    call.meta["val"] = run_fake(op, value_of(call.args), values_of(dict(call.kwargs)))
+    call.meta["nn_module_stack"] = traceback.get_current_meta().get("nn_module_stack")
+    result = call.meta["val"]
+    if not isinstance(result, list | tuple):
+        graph.output(call)
+        return call, inputs
+    items = [graph.call_function(operator.getitem, (call, index)) for index in range(len(result))]
+    for item, value in zip(items, result, strict=True):
+        item.meta["val"] = value
+    graph.output(tuple(items))
+    return call, inputs
+
+
+def _replay(graph: fx.Graph, values: dict[fx.Node, Any]) -> Any:
+    for node in graph.nodes:
+        if node.op == "call_function":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            reason = label_of(node)
+            with noting({REASON_KEY: reason}) if reason else contextlib.nullcontext():
+                values[node] = node.target(*args, **kwargs)
+    return fx.node.map_arg(graph.output_node().args[0], values.__getitem__)

@@ -9,13 +9,11 @@ from torch import fx
 
 from ..compat.fakes import fake_like
 from ..compat.operators import TO_COPY, OpOverload
-from ..compat.symbols import expression
-from ..compat.trees import tree_leaves
 from ..reasons import OP_KEY, REASON_KEY, Reason
-from ..rules.schemas import unbind, written_arguments
+from ..rules.schemas import unbind
 from .aliasing import Aliases
 from .draft import Draft
-from .nodes import annotate, arguments_of, dtype_of, op_of, value_of
+from .nodes import annotate, dtype_of, value_of, written_by
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node")
 
@@ -26,7 +24,6 @@ class Editor:
     def __init__(self, draft: Draft, graph: fx.Graph) -> None:
         self.draft, self.graph = draft, graph
         self._casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
-        self._values: dict[tuple[Any, ...], torch.Tensor] = {}
         self._aliases = Aliases()
         self._casts_by_base: dict[fx.Node, list[tuple[fx.Node, torch.dtype]]] = {}
 
@@ -38,23 +35,27 @@ class Editor:
         target: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        value: Any,
+        like: Any,
         serves: fx.Node | None = None,
+        dtype: torch.dtype | None = None,
     ) -> fx.Node:
-        """A new node, attributed to the module and source line of the node that it serves."""
+        """A new node, attributed to the module and source line of the node that it serves.
+
+        It records a value of its own, with the layout of ``like``, in ``dtype`` if that is given.
+        """
         meta = (serves or before).meta
         with self.graph.inserting_before(before):
             node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
         custom = {k: v for k, v in meta.get("custom", {}).items() if k != REASON_KEY}
         node.meta["custom"] = {OP_KEY: str((serves or before).target), **custom}
-        node.meta["val"] = value
+        node.meta["val"] = _own_value(like, dtype)
         return node
 
     def redirect(self, old: fx.Node, new: fx.Node) -> None:
         """Makes every other user of ``old`` use ``new``."""
         old.replace_all_uses_with(new, lambda user: user is not new)
-        self.draft.record_replacement(old, new)
+        self.draft.successors[old] = new
 
     def replace(self, old: fx.Node, new: fx.Node | Sequence[fx.Node]) -> None:
         if isinstance(new, fx.Node):
@@ -84,25 +85,16 @@ class Editor:
         node.target = op
         node.args, node.kwargs = unbind(op, arguments)
 
-    def retyped(self, value: Any, dtype: torch.dtype | None) -> Any:
-        if not isinstance(value, torch.Tensor) or dtype in (None, value.dtype):
-            return value
-        assert dtype is not None
-        key = (dtype, value.device, *map(expression, (*value.shape, *value.stride())))
-        if key not in self._values:
-            self._values[key] = fake_like(value, dtype)
-        return self._values[key]
-
     def retype(self, node: fx.Node, dtypes: Sequence[torch.dtype | None]) -> None:
         """Records new dtypes for a node's outputs."""
         old = node.meta["val"]
         if isinstance(old, list | tuple):
-            new = type(old)(map(self.retyped, old, dtypes))
+            new = type(old)(map(_retyped, old, dtypes))
             for item in node.users:
                 if item.target is operator.getitem:
                     self.retype(item, [dtypes[item.args[1]]])  # type: ignore[index]
         else:
-            new = self.retyped(old, dtypes[0])
+            new = _retyped(old, dtypes[0])
         if new is not old:
             node.meta["val"] = new
             node.meta.pop("tensor_meta", None)
@@ -125,10 +117,10 @@ class Editor:
         before: fx.Node,
         serves: fx.Node | None = None,
     ) -> fx.Node:
-        value = self.retyped(value_of(node), dtype)
+        value = value_of(node)
         if any(type(stride) is int and stride == 0 for stride in value.stride()):
             self.draft.layouts_changed = True  # The cast of an expanded tensor is dense.
-        cast = self.insert(before, TO_COPY, (node,), {"dtype": dtype}, value, serves)
+        cast = self.insert(before, TO_COPY, (node,), {"dtype": dtype}, value, serves, dtype)
         annotate(cast, REASON_KEY, reason)
         return cast
 
@@ -141,14 +133,21 @@ class Editor:
 
     def note_writes(self, node: fx.Node) -> None:
         """Forgets the casts that ``node`` makes stale, if it writes in place."""
-        if not self.draft.has_mutation or node.op != "call_function":
+        if not self.draft.has_mutation:
             return
-        if (op := op_of(node)) is not None:
-            written = tree_leaves([arguments_of(node).get(name) for name in written_arguments(op)])
-        else:  # A subgraph may write to any of its inputs.
-            has_subgraph = any(source.op == "get_attr" for source in node.all_input_nodes)
-            written = node.all_input_nodes if has_subgraph else []
-        for tensor in filter(None, written):
+        for tensor in written_by(node):
             for base in self._aliases.bases(tensor):
                 for key in self._casts_by_base.pop(base, ()):
                     self._casts.pop(key, None)
+
+
+def _own_value(like: Any, dtype: torch.dtype | None = None) -> Any:
+    """Other passes take two nodes that record one tensor for aliases of each other."""
+    if isinstance(like, list | tuple):
+        return type(like)(map(_own_value, like))
+    return fake_like(like, dtype or like.dtype) if isinstance(like, torch.Tensor) else like
+
+
+def _retyped(value: Any, dtype: torch.dtype | None) -> Any:
+    is_other = isinstance(value, torch.Tensor) and dtype not in (None, value.dtype)
+    return _own_value(value, dtype) if is_other else value

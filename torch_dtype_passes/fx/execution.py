@@ -12,8 +12,8 @@ from ..compat.operators import autocast_disabled
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves
 from ..rules.lattice import name_of
-from .draft import Draft
 from .nodes import dtype_of
+from .program_draft import ProgramDraft
 
 
 def checked_inputs(
@@ -43,7 +43,9 @@ def checked_inputs(
 class Execution(fx.Interpreter):
     """Frees each value after its last use. Subclasses change how a node runs."""
 
-    def __init__(self, draft: Draft, observe: Callable[[fx.Node, Any], None] | None = None) -> None:
+    def __init__(
+        self, draft: ProgramDraft, observe: Callable[[fx.Node, Any], None] | None = None
+    ) -> None:
         super().__init__(draft.root, graph=draft.root.graph)
         self.extra_traceback = False
         self.draft, self._observe = draft, observe

@@ -1,5 +1,6 @@
 """Reading FX nodes: values, dtypes, origins and cast labels."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ..compat.operators import OpOverload
+from ..compat.trees import tree_leaves
 from ..errors import DtypeError
 from ..origin import Origin, source_line
 from ..reasons import OP_KEY, REASON_KEY, Reason
@@ -83,9 +85,10 @@ def ancestor_ops(node: fx.Node) -> Iterator[str]:
 
 
 def subgraphs(root: torch.nn.Module, node: fx.Node) -> list[fx.GraphModule]:
-    """The graphs that a higher-order op calls."""
-    attributes = (n for n in node.all_input_nodes if n.op == "get_attr")
-    found = (getattr(root, str(n.target), None) for n in attributes)
+    """The graphs that a higher-order op or a module call runs."""
+    named = [n for n in node.all_input_nodes if n.op == "get_attr"]
+    named += [node] if node.op == "call_module" else []
+    found = (operator.attrgetter(str(n.target))(root) for n in named)
     return [module for module in found if isinstance(module, fx.GraphModule)]
 
 
@@ -99,6 +102,20 @@ def mutates(node: fx.Node) -> bool:
     op = op_of(node)
     # `torch.tensor(...)` is recorded with a `detach_`, which writes no data.
     return op is not None and op is not aten.detach_.default and bool(written_arguments(op))
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that the node may write to."""
+    if (op := op_of(node)) is None:  # A subgraph may write to any of its inputs.
+        has_subgraph = node.op == "call_module" or any(
+            source.op == "get_attr" and dtype_of(source) is None for source in node.all_input_nodes
+        )
+        return node.all_input_nodes if has_subgraph else []
+    if not mutates(node):
+        return []
+    arguments = arguments_of(node)
+    written = tree_leaves([arguments.get(name) for name in written_arguments(op)])
+    return [operand for operand in written if isinstance(operand, fx.Node)]
 
 
 def is_cast(node: fx.Node) -> bool:

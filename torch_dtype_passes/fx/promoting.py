@@ -1,4 +1,4 @@
-"""The FX passes, composed."""
+"""The FX passes, composed: the one engine behind every way to promote."""
 
 import warnings
 
@@ -10,7 +10,20 @@ from .draft import Draft
 from .nodes import all_nodes, dtype_of, op_of, origin_of
 from .passes.promote import Policy, promote
 from .passes.resolve_autocast import resolve_autocast
-from .passes.simplify_casts import remove_redundant_casts
+from .passes.simplify_casts import simplify_casts
+from .program_draft import ProgramDraft
+
+
+def run_passes(draft: Draft, policy: Policy) -> None:
+    resolve_autocast(draft)
+    promote(draft, policy)
+    simplify_casts(draft)
+
+
+def promoted_draft(exported: ExportedProgram, policy: Policy) -> ProgramDraft:
+    draft = ProgramDraft(exported)
+    run_passes(draft, policy)
+    return draft
 
 
 def warn_about_ambient_autocast(promoted: torch.nn.Module) -> None:
@@ -25,16 +38,8 @@ def warn_about_ambient_autocast(promoted: torch.nn.Module) -> None:
             and dtype_of(node) == torch.float32
         ):
             warnings.warn(
-                f"{origin_of(node)} runs in float32, but torch.onnx.export would autocast it "
-                "again. Leave torch.autocast first, or use torch_dtype_passes.export.",
+                f"{origin_of(node)} runs in float32, but exporting or running it here would "
+                "autocast it again. Leave torch.autocast first, or use torch_dtype_passes.export.",
                 stacklevel=3,
             )
             return
-
-
-def promoted_draft(exported: ExportedProgram, policy: Policy) -> Draft:
-    draft = Draft(exported)
-    resolve_autocast(draft)
-    promote(draft, policy)
-    remove_redundant_casts(draft)
-    return draft

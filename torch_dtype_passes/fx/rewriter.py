@@ -1,5 +1,6 @@
 """Runs a node in another dtype: the one edit behind promotion, opmath, safety and precision."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import fx
 from ..compat.fakes import run_fake
 from ..compat.operators import OpOverload
 from ..reasons import Reason
-from ..rules.lattice import ARITHMETIC, convert_number, is_lossless
+from ..rules.lattice import ARITHMETIC, INTEGERS, convert_number, is_lossless
 from ..rules.plan import Plan
-from ..rules.promotion import result_dtypes
+from ..rules.promotion import requested_dtype, result_dtypes
 from ..rules.schemas import aten, functional_form, parameters, unbind, written_arguments
 from .draft import Draft
 from .editor import Editor
@@ -28,18 +29,18 @@ class Rewriter(Editor):
         """The node's arguments, with operands in the plan's compute dtype and indices in int64."""
         arguments = arguments_of(node)
         values = values_of(arguments)
-        asked = arguments.get("dtype") is not None
+        asked = requested_dtype(arguments) is not None
         for name in plan.converted:
             if name in arguments:
                 direct = plan.compute != plan.promoted and plan.skips_rounding(name, values)
                 rounding: Reason | None = None if direct else "model" if asked else "promotion"
                 arguments[name] = self._convert(arguments[name], plan, rounding, name, node)
         for name in plan.rule.indices:
-            arguments[name] = fx.node.map_arg(arguments[name], lambda i: self._index(i, node))
+            if name in arguments:
+                convert = functools.partial(self._index, name in plan.rule.masks, node)
+                arguments[name] = fx.node.map_arg(arguments[name], convert)
         if asked and plan.converted:
             arguments["dtype"] = plan.compute
-        if arguments.get("half_to_float"):
-            arguments["half_to_float"] = False
         return arguments
 
     def _convert(
@@ -75,10 +76,10 @@ class Rewriter(Editor):
             operand = self.cast(operand, plan.promoted, rounding, before)
         return self.cast(operand, plan.compute, plan.reason, before)
 
-    def _index(self, index: fx.Node, before: fx.Node) -> fx.Node:
-        if dtype_of(index) == torch.uint8 and "index" in str(before.target):  # A legacy mask.
+    def _index(self, may_be_mask: bool, before: fx.Node, index: fx.Node) -> fx.Node:
+        if may_be_mask and dtype_of(index) == torch.uint8:
             return self.cast(index, torch.bool, "promotion", before)
-        if dtype_of(index) in (torch.int32, torch.uint8):
+        if dtype_of(index) in INTEGERS:
             return self.cast(index, torch.int64, "promotion", before)
         return index
 

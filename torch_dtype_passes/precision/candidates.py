@@ -8,8 +8,8 @@ from torch import fx
 
 from ..compat.symbols import example_size
 from ..compat.trees import tree_leaves
-from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, op_of, value_of, values_of
+from ..fx.program_draft import ProgramDraft
 from ..rules.plan import Plan, plan_call
 from ..rules.table import RULES
 
@@ -23,7 +23,7 @@ class Candidate:
     weight_size: int
 
 
-def find_candidates(draft: Draft, half: torch.dtype) -> dict[fx.Node, Candidate]:
+def find_candidates(draft: ProgramDraft, half: torch.dtype) -> dict[fx.Node, Candidate]:
     candidates = {}
     for node in draft.root.graph.nodes:
         op = op_of(node)

@@ -9,8 +9,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_map
-from ..fx.draft import Draft
 from ..fx.nodes import annotate, dtype_of, label_of
+from ..fx.program_draft import ProgramDraft
 from ..fx.rewriter import Rewriter
 from ..reasons import FLOAT32_KEY
 from ..rules.plan import Plan
@@ -19,7 +19,7 @@ from ..rules.schemas import aten
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 
 
-def open_up(draft: Draft) -> None:
+def open_up(draft: ProgramDraft) -> None:
     """Dissolves ``no_grad`` regions, and erases the assertions that pin values to float32."""
     graph = draft.root.graph
     rewriter = Rewriter(draft, graph)
@@ -30,7 +30,7 @@ def open_up(draft: Draft) -> None:
         graph.erase_node(check)
 
 
-def run_in_half(draft: Draft, plans: Mapping[str, Plan], kept: Mapping[str, str]) -> None:
+def run_in_half(draft: ProgramDraft, plans: Mapping[str, Plan], kept: Mapping[str, str]) -> None:
     """Nodes are given by name, so that each attempt can start from a fresh draft."""
     graph = draft.root.graph
     rewriter = Rewriter(draft, graph)
@@ -43,7 +43,7 @@ def run_in_half(draft: Draft, plans: Mapping[str, Plan], kept: Mapping[str, str]
             node.update_arg(0, node.args[0].args[0])
 
 
-def lower_interface(draft: Draft, half: torch.dtype) -> None:
+def lower_interface(draft: ProgramDraft, half: torch.dtype) -> None:
     graph = draft.root.graph
     rewriter = Rewriter(draft, graph)
     first = next(node for node in graph.nodes if node.op != "placeholder")
@@ -70,11 +70,11 @@ def lower_interface(draft: Draft, half: torch.dtype) -> None:
     draft.example_inputs = tree_map(to_half, draft.example_inputs)
 
 
-def store_weights_in_half(draft: Draft, half: torch.dtype) -> None:
+def store_weights_in_half(draft: ProgramDraft, half: torch.dtype) -> None:
     """Converts each weight that is only ever cast to half. Tied weights go all or none."""
     tied = collections.defaultdict(list)
     for node in draft.inputs:
-        if dtype_of(node) == torch.float32 and (weight := draft.constant(node)) is not None:
+        if dtype_of(node) == torch.float32 and (weight := draft.read_only_weight(node)) is not None:
             tied[weight.data_ptr(), weight.shape, weight.stride()].append((node, weight))
 
     rewriter = Rewriter(draft, draft.root.graph)

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, dtype_of, op_of
+from ..fx.program_draft import ProgramDraft
 from ..rules.lattice import name_of
 from ..rules.schemas import CASTS, aten
 from ..rules.table import RULES
@@ -33,7 +33,7 @@ _MAGNITUDES = {
 
 
 def find_hazards(
-    draft: Draft, candidates: Mapping[fx.Node, Candidate], ranges: Ranges, half: torch.dtype
+    draft: ProgramDraft, candidates: Mapping[fx.Node, Candidate], ranges: Ranges, half: torch.dtype
 ) -> dict[fx.Node, str]:
     info, name = torch.finfo(half), name_of(half)
     high, low = info.max / HEADROOM, info.tiny
@@ -97,7 +97,7 @@ def _numbers(node: fx.Node, candidate: Candidate) -> Iterator[float]:
             yield abs(value)
 
 
-def _masked(draft: Draft, sources: set[fx.Node]) -> set[fx.Node]:
+def _masked(draft: ProgramDraft, sources: set[fx.Node]) -> set[fx.Node]:
     """From a huge constant to the softmax that takes it, even if no sample had any padding."""
     nodes = list(draft.root.graph.nodes)
     carriers = {node for node in nodes if _moves_values(node) or _packet(node) in _SUMS}
@@ -150,7 +150,7 @@ def _around_epsilons(shifts: list[fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _positional(draft: Draft) -> set[fx.Node]:
+def _positional(draft: ProgramDraft) -> set[fx.Node]:
     """Float arithmetic on integers and sizes, up to where it is bounded or meets activations."""
     static = {node for node in draft.inputs if draft.weight(node) is not None}
     counted: set[fx.Node] = set()  # Made of integers and constants only.
@@ -189,7 +189,7 @@ def _positional(draft: Draft) -> set[fx.Node]:
     return found
 
 
-def _is_learned_layer(node: fx.Node, draft: Draft) -> bool:
+def _is_learned_layer(node: fx.Node, draft: ProgramDraft) -> bool:
     kinds = (
         draft.inputs[operand].kind for operand in node.all_input_nodes if operand in draft.inputs
     )

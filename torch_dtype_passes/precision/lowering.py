@@ -11,7 +11,6 @@ from torch.export.graph_signature import InputKind
 
 from ..compat.operators import autocast_disabled
 from ..compat.tracing_lock import graph_work
-from ..fx.draft import Draft
 from ..fx.execution import checked_inputs, tensors_in
 from ..fx.nodes import (
     ancestor_ops,
@@ -23,7 +22,8 @@ from ..fx.nodes import (
     require_program,
 )
 from ..fx.passes.promote import Policy, promote
-from ..fx.passes.simplify_casts import remove_redundant_casts
+from ..fx.passes.simplify_casts import simplify_casts
+from ..fx.program_draft import ProgramDraft
 from ..fx.promoting import promoted_draft
 from ..reasons import REASON_KEY
 from ..reports.progress import Progress
@@ -73,7 +73,7 @@ def lower_precision(
     steps = Progress(progress, delay=2.0)
     with graph_work():
         program = _prepared(exported)
-    draft = Draft(program)
+    draft = ProgramDraft(program)
 
     ranges, measured = Ranges(), []
     for number, sample in enumerate(samples):
@@ -137,7 +137,7 @@ def _prepared(exported: ExportedProgram) -> ExportedProgram:
         with autocast_disabled():
             draft = promoted_draft(draft.finish().run_decompositions({}), _promotion_only())
     open_up(draft)
-    remove_redundant_casts(draft)
+    simplify_casts(draft)
     return draft.finish()
 
 
@@ -176,7 +176,7 @@ def _lowered(
     half: torch.dtype,
     lower_io: bool,
 ) -> ExportedProgram:
-    draft = Draft(program)
+    draft = ProgramDraft(program)
     plans = {node.name: candidates[node].plan for node in search.lowered}
     run_in_half(draft, plans, {node.name: why for node, why in search.kept.items()})
     if lower_io:
@@ -186,7 +186,7 @@ def _lowered(
     for node in draft.root.graph.nodes:
         if node not in before and label_of(node):
             annotate(node, REASON_KEY, "precision")
-    remove_redundant_casts(draft)
+    simplify_casts(draft)
     store_weights_in_half(draft, half)
     return draft.finish()
 

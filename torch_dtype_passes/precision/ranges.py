@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from ..errors import DtypeError
-from ..fx.draft import Draft
 from ..fx.execution import Execution, tensors_in
 from ..fx.nodes import origin_of
+from ..fx.program_draft import ProgramDraft
 from ..rules.schemas import aten, bind
 
 ATTENTION = aten.scaled_dot_product_attention.default
@@ -42,7 +42,9 @@ def _largest_score(arguments: dict[str, Any]) -> float:
     return max(_largest(rows @ key.mT) for rows in query.split(256, -2)) * abs(scale)
 
 
-def measure(draft: Draft, inputs: Sequence[Any], ranges: Ranges, what: str) -> list[torch.Tensor]:
+def measure(
+    draft: ProgramDraft, inputs: Sequence[Any], ranges: Ranges, what: str
+) -> list[torch.Tensor]:
     """Adds one sample to ``ranges``, and returns its float32 outputs."""
     first_nan: list[fx.Node] = []
 

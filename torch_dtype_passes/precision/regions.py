@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import fx
 
-from ..fx.draft import Draft
 from ..fx.nodes import dtype_of
+from ..fx.program_draft import ProgramDraft
 from ..rules.schemas import aten
 from .candidates import Candidate
 
 
 def absorb_islands(
-    draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: set[fx.Node]
+    draft: ProgramDraft, candidates: Mapping[fx.Node, Candidate], lowered: set[fx.Node]
 ) -> set[fx.Node]:
     """``lowered`` without the cheap nodes whose casts would cost more than half saves."""
     lowered = set(lowered)

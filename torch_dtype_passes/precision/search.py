@@ -10,8 +10,8 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from ..errors import DtypeError
-from ..fx.draft import Draft
 from ..fx.execution import tensors_in
+from ..fx.program_draft import ProgramDraft
 from ..reports.progress import Progress
 from ..rules.lattice import name_of
 from .candidates import Candidate
@@ -28,7 +28,7 @@ class Sample:
 class Search:
     def __init__(
         self,
-        draft: Draft,
+        draft: ProgramDraft,
         candidates: Mapping[fx.Node, Candidate],
         kept: Mapping[fx.Node, str],
         samples: Sequence[Sample],

@@ -10,14 +10,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat.onnx_exporter import default_opset
 from ..compat.trees import tree_map
-from ..decompositions.attention import blind_query, narrow_mask
+from ..decompositions.attention import narrow_mask, zero_drowned_queries
 from ..decompositions.registry import decompositions_with
-from ..fx.draft import Draft
 from ..fx.execution import Execution, tensors_in
 from ..fx.nodes import op_of
+from ..fx.program_draft import ProgramDraft
 from ..rules.lattice import convert_number
 from ..rules.schemas import aten, bind, unbind
 from .candidates import Candidate
+from .ranges import ATTENTION
 
 
 def _linear(
@@ -74,7 +75,10 @@ class Simulation(Execution):
     """Runs the float32 draft as if the nodes in ``lowered`` ran in half."""
 
     def __init__(
-        self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]
+        self,
+        draft: ProgramDraft,
+        candidates: Mapping[fx.Node, Candidate],
+        lowered: Collection[fx.Node],
     ) -> None:
         super().__init__(draft)
         self.candidates, self.lowered = candidates, lowered
@@ -89,11 +93,11 @@ class Simulation(Execution):
         op, plan = op_of(node), self.candidates[node].plan
         assert op is not None
         half, arguments = plan.compute, bind(op, args, kwargs)
-        if getattr(arguments.get("attn_mask"), "dtype", None) == torch.float32:
-            mask, is_blind = narrow_mask(arguments["attn_mask"], half)
+        if op is ATTENTION and getattr(arguments.get("attn_mask"), "dtype", None) == torch.float32:
+            mask, is_drowned = narrow_mask(arguments["attn_mask"], half)
             arguments |= {
                 "attn_mask": rounded(mask, half),
-                "query": blind_query(arguments["query"], is_blind),
+                "query": zero_drowned_queries(arguments["query"], is_drowned),
             }
         for name in arguments.keys() & set(plan.converted):
             value = arguments[name]
@@ -119,7 +123,10 @@ class _Attribution(Simulation):
     """Runs in float32, and weighs each node's own half error by the outputs' gradient."""
 
     def __init__(
-        self, draft: Draft, candidates: Mapping[fx.Node, Candidate], lowered: Collection[fx.Node]
+        self,
+        draft: ProgramDraft,
+        candidates: Mapping[fx.Node, Candidate],
+        lowered: Collection[fx.Node],
     ) -> None:
         super().__init__(draft, candidates, lowered)
         self.local = dict.fromkeys(lowered, 0.0)
@@ -157,7 +164,7 @@ class _Attribution(Simulation):
 
 
 def estimate_harm(
-    draft: Draft,
+    draft: ProgramDraft,
     candidates: Mapping[fx.Node, Candidate],
     lowered: Collection[fx.Node],
     inputs: Sequence[Any],

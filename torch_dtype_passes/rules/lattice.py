@@ -19,7 +19,9 @@ ARITHMETIC = INTEGRAL | _UNSIGNED | FLOATS | COMPLEX
 
 
 class Rank(IntEnum):
-    """An operand's say in promotion. A lower rank counts only if it is of a higher kind."""
+    """A lower rank counts only if it is of a higher kind: ``half * 2.0`` is half, but ``int * 2.0``
+    is float32.
+    """
 
     SCALAR = 0
     ZERO_DIM = 1

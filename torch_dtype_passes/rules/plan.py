@@ -8,8 +8,8 @@ import torch
 from ..compat.symbols import bounds
 from ..reasons import Reason
 from .lattice import ARITHMETIC, HALVES, holds, is_lossless, largest
-from .promotion import Arguments, is_single, promoted_dtype, result_dtypes, specialize
-from .rule import Rule
+from .promotion import is_single, promoted_dtype, requested_dtype, result_dtypes
+from .rule import Arguments, Rule
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,18 @@ def plan_call(
     default: torch.dtype | None = None,
 ) -> Plan | None:
     """The plan for a call, or None if the rule cannot tell its dtype."""
-    rule = specialize(rule, arguments)
+    if rule.variant is not None:
+        rule = rule.variant(rule, arguments)
     promoted = promoted_dtype(rule, arguments, default or torch.get_default_dtype())
     if promoted is None:
         return None
     results = result_dtypes(rule, arguments, promoted, outputs)
-    if promoted in HALVES and rule.promotion != "none" and not updates_statistics(rule, arguments):
+    if promoted in HALVES and rule.promotion != "none" and rule.widens:
         if opmath:
             return Plan(rule, promoted, torch.float32, "opmath", results)
         if safety and is_unsafe(rule, arguments, promoted):
             return Plan(rule, promoted, torch.float32, "safety", results)
     return Plan(rule, promoted, promoted, "promotion", results)
-
-
-def updates_statistics(rule: Rule, arguments: Arguments) -> bool:
-    """Whether a norm writes its running statistics, so that a cast copy would lose the update."""
-    is_training = arguments.get("training") or arguments.get("use_input_stats")
-    is_functional = rule.hazard is not None  # Those forms return their statistics instead.
-    return bool(is_training) and not is_functional and arguments.get("running_mean") is not None
 
 
 def is_unsafe(rule: Rule, arguments: Arguments, half: torch.dtype) -> bool:
@@ -78,7 +72,7 @@ def is_unsafe(rule: Rule, arguments: Arguments, half: torch.dtype) -> bool:
 
 def _is_unrounded(value: Any, arguments: Arguments) -> bool:
     # Eager's scalar path takes any one-element tensor, and `mean(dtype=)` sums before it rounds.
-    return is_single(value) or arguments.get("dtype") is not None
+    return is_single(value) or requested_dtype(arguments) is not None
 
 
 def fits(value: Any, half: torch.dtype) -> bool:

@@ -1,49 +1,18 @@
-"""Applying a rule to a call: the promoted dtype and the results' dtypes.
+"""Applying a rule to a call: the promoted dtype and the results' dtypes."""
 
-Arguments are values by name: real or fake tensors, numbers, and lists of them.
-"""
-
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .lattice import ARITHMETIC, INTEGRAL, Rank, result_type
-from .rule import Result, Rule
-
-Arguments = Mapping[str, Any]
+from .rule import Arguments, Result, Rule
 
 
-def specialize(rule: Rule, arguments: Arguments) -> Rule:
-    """The rule for this call, where an option changes how the op promotes."""
-    if mode := arguments.get("rounding_mode"):
-        # Eager truncates the rounded quotient of two half tensors, so that must not widen whole.
-        is_step = mode == "floor" or is_single(arguments.get("other"))
-        return replace(rule, promotion="default", hazard="step" if is_step else None)
-    if "tensor2" in rule.operands and arguments.get("value", 1) in (1, -1):
-        return replace(rule, hazard=None)  # No intermediate is larger than the term itself.
-    if (
-        rule.hazard == "overflow"
-        and rule.promotion == "int_to_float"
-        and _has_float_other(arguments)
-    ):
-        # `ldexp` rounds such a power of two to its own dtype before it multiplies.
-        return replace(rule, promotion="none", hazard=None)
-    if arguments.get("out_int32"):
-        return replace(rule, results=("int32",))
-    if rule.hazard and rule.results == ("real",):
-        order = arguments.get("ord", arguments.get("p"))
-        if order in (None, 0, 1, 2, float("inf"), float("-inf")):  # Each is one ONNX reduction.
-            return replace(rule, hazard=None)
-    if "end" in rule.operands and not isinstance(arguments.get("weight"), torch.Tensor):
-        return replace(rule, operands=("self", "end"), followers=("weight",))
-    return rule
-
-
-def _has_float_other(arguments: Arguments) -> bool:
-    other = arguments.get("other")
-    return isinstance(other, torch.Tensor) and other.is_floating_point()
+def requested_dtype(arguments: Arguments) -> torch.dtype | None:
+    """The dtype that the call asks for, as in ``x.sum(dtype=torch.float32)``."""
+    dtype = arguments.get("dtype")
+    return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def is_single(value: Any) -> bool:
@@ -57,7 +26,7 @@ def _ranked(value: Any, default: torch.dtype) -> Iterator[tuple[Rank, torch.dtyp
     if isinstance(value, torch.Tensor):
         yield Rank.DIMENSIONED if value.ndim else Rank.ZERO_DIM, value.dtype
     elif isinstance(value, list | tuple):
-        # Joining ops give every tensor the same say.
+        # In `cat` and `stack`, a 0-dim tensor ranks like any other.
         yield from ((Rank.DIMENSIONED, tensor.dtype) for tensor in value)
     elif isinstance(value, bool | torch.SymBool):
         yield Rank.SCALAR, torch.bool
@@ -71,10 +40,8 @@ def _ranked(value: Any, default: torch.dtype) -> Iterator[tuple[Rank, torch.dtyp
 
 def promoted_dtype(rule: Rule, arguments: Arguments, default: torch.dtype) -> torch.dtype | None:
     """The dtype that the operands are converted to, or None if the rule cannot tell."""
-    if isinstance(requested := arguments.get("dtype"), torch.dtype):
+    if requested := requested_dtype(arguments):
         return requested
-    if arguments.get("half_to_float"):
-        return torch.float32
     operands = [pair for name in rule.operands for pair in _ranked(arguments.get(name), default)]
     dtypes = {dtype for _, dtype in operands}
     if not operands or (len(dtypes) > 1 and not dtypes <= ARITHMETIC):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from ..compat.operators import OpOverload, OpOverloadPacket
+from . import variants
 from .rule import Rule
 from .schemas import aten, functional_form, overloads, parameters, written_arguments
 
@@ -19,6 +20,12 @@ _MATRICES = (
     *["mat", "mat1", "mat2", "vec", "vec1", "vec2", "tensor", "batch1", "batch2", "tensors"],
 )
 _AFFINE = ("input", "weight", "bias", "running_mean", "running_var")
+_PLUS_PRODUCT = Rule(
+    ("self", "tensor1", "tensor2"),
+    unrounded=("value",),
+    hazard="overflow",
+    variant=variants.scaled_term,
+)
 _POLYNOMIALS = " ".join(
     [f"special_{s}chebyshev_polynomial_{kind}" for s in ("", "shifted_") for kind in "tuvw"]
 )
@@ -31,20 +38,18 @@ _ROWS: list[tuple[Rule, str]] = [
         logaddexp logaddexp2 special_gammainc special_gammaincc""",
     ),
     (Rule(_XY, unrounded=("other",)), "mul multiply"),
-    (Rule(_XY, "int_to_float", unrounded=("other",)), "div divide true_divide"),
+    (
+        Rule(_XY, "int_to_float", unrounded=("other",), variant=variants.division),
+        "div divide true_divide",
+    ),
     (Rule(_XY, unrounded=("other",), hazard="step"), "floor_divide"),
     (Rule(("self", "exponent")), "pow"),
     (Rule(("self", "exponent"), "double"), "float_power"),
     (Rule(_X, "bool_to_long"), "square"),
-    (Rule(_XY, "int_to_float", hazard="overflow"), "ldexp"),
-    (Rule(("self", "end", "weight"), unrounded=("weight",)), "lerp"),
-    (Rule(("self", "tensor1", "tensor2"), unrounded=("value",), hazard="overflow"), "addcmul"),
-    (
-        Rule(
-            ("self", "tensor1", "tensor2"), "int_to_float", unrounded=("value",), hazard="overflow"
-        ),
-        "addcdiv",
-    ),
+    (Rule(_XY, "int_to_float", hazard="overflow", variant=variants.ldexp), "ldexp"),
+    (Rule(("self", "end", "weight"), unrounded=("weight",), variant=variants.lerp), "lerp"),
+    (_PLUS_PRODUCT, "addcmul"),
+    (replace(_PLUS_PRODUCT, promotion="int_to_float"), "addcdiv"),
     (
         Rule(_XY, "int_to_float"),
         """acos acosh asin asinh atan atan2 atanh arccos arccosh arcsin arcsinh arctan arctan2
@@ -92,7 +97,12 @@ _ROWS: list[tuple[Rule, str]] = [
         isclose""",
     ),
     (
-        Rule(("self", "sorted_sequence", "boundaries"), results=("int64",), work="exact"),
+        Rule(
+            ("self", "sorted_sequence", "boundaries"),
+            results=("int64",),
+            work="exact",
+            variant=variants.search,
+        ),
         "bucketize searchsorted",
     ),
     # Activations
@@ -105,7 +115,7 @@ _ROWS: list[tuple[Rule, str]] = [
         _prelu_kernel rrelu silu softplus softshrink""",
     ),
     (Rule(_X), "softmax log_softmax special_softmax special_log_softmax _safe_softmax"),
-    (Rule(_X), "_softmax _log_softmax"),
+    (Rule(_X, variant=variants.softmax), "_softmax _log_softmax"),
     (
         Rule(("grad_output", "self", "output")),
         """gelu_backward logit_backward sigmoid_backward silu_backward tanh_backward
@@ -144,7 +154,7 @@ _ROWS: list[tuple[Rule, str]] = [
     (Rule(_X, "none", ("truth",), work="exact"), "any all"),
     (Rule(_X, results=("real", "same"), hazard="overflow"), "var std var_mean std_mean"),
     (
-        Rule(_XY, results=("real",), hazard="overflow"),
+        Rule(_XY, results=("real",), hazard="overflow", variant=variants.vector_norm),
         "norm linalg_vector_norm linalg__powsum dist",
     ),
     (Rule(("x1", "x2")), "cosine_similarity"),
@@ -152,8 +162,12 @@ _ROWS: list[tuple[Rule, str]] = [
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),
-        """layer_norm native_layer_norm group_norm native_group_norm instance_norm batch_norm
-        native_batch_norm _native_batch_norm_legit_no_training""",
+        """layer_norm native_layer_norm group_norm native_group_norm
+        _native_batch_norm_legit_no_training""",
+    ),
+    (
+        Rule(_AFFINE, results=("first", "recorded"), variant=variants.running_statistics),
+        "instance_norm batch_norm native_batch_norm",
     ),
     (
         Rule(_AFFINE, results=("first", "recorded"), hazard="overflow"),
@@ -188,12 +202,14 @@ _ROWS: list[tuple[Rule, str]] = [
             _X,
             followers=("value", "values", "src", "source"),
             indices=("index", "indices"),
+            masks=("indices",),
             work="exact",
         ),
         """fill copy masked_fill masked_scatter index_fill index_copy index_put _unsafe_index_put
         scatter select_scatter slice_scatter diagonal_scatter index _unsafe_index index_select
-        gather take take_along_dim""",
+        gather take""",
     ),
+    (Rule(_X, indices=("indices",), work="exact"), "take_along_dim"),
     (
         Rule(_X, followers=("src", "source"), indices=("index",)),
         "scatter_add scatter_reduce index_add index_reduce",
@@ -268,6 +284,7 @@ def _restrict(rule: Rule, op: OpOverload) -> Rule:
         followers=present(rule.followers),
         indices=present(rule.indices),
         unrounded=present(rule.unrounded),
+        masks=present(rule.masks),
     )
 
 

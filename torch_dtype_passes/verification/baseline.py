@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_leaves, tree_map
-from ..fx.draft import Draft
 from ..fx.execution import Execution
 from ..fx.nodes import dtype_of, op_of, origin_of
 from ..fx.passes.resolve_autocast import resolve_autocast
+from ..fx.program_draft import ProgramDraft
 from ..origin import Origin
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
@@ -44,7 +44,7 @@ class _Widened(Execution):
     """Runs with some float dtypes replaced by a wider one. Weights convert only while in use."""
 
     def __init__(
-        self, draft: Draft, narrow: frozenset[torch.dtype], wide: torch.dtype, observe: Any
+        self, draft: ProgramDraft, narrow: frozenset[torch.dtype], wide: torch.dtype, observe: Any
     ) -> None:
         super().__init__(draft, observe)
         self._narrow, self._wide = narrow, wide
@@ -79,7 +79,7 @@ class _Widened(Execution):
 
 
 def run_baseline(exported: ExportedProgram, inputs: Sequence[Any]) -> Baseline:
-    draft = Draft(exported)
+    draft = ProgramDraft(exported)
     resolve_autocast(draft)
     dtypes = {dtype_of(node) for module in draft.modules() for node in module.graph.nodes}
     narrowest = max(

@@ -11,7 +11,7 @@ Postcondition: the operands of every op with a rule share one dtype.
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,12 +20,12 @@ from torch import fx
 
 from ...compat.operators import ASSERT_METADATA, OpOverload
 from ...compat.trees import tree_leaves
-from ...decompositions.attention import blind_query, narrow_mask
-from ...decompositions.registry import Decomposition, Decompositions
+from ...decompositions.attention import narrow_mask, zero_drowned_queries
+from ...decompositions.registry import Decomposition, Decompositions, decompositions_with
 from ...errors import DtypeError
 from ...reasons import REASON_KEY
 from ...rules.lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
-from ...rules.opmath import Selection
+from ...rules.opmath import Opmath, Selection
 from ...rules.plan import Plan, plan_call
 from ...rules.promotion import is_single
 from ...rules.rule import Rule
@@ -37,6 +37,7 @@ from ...rules.schemas import (
     tensor_form,
     written_arguments,
 )
+from ...rules.table import rules_with
 from ..aliasing import may_return_a_view
 from ..draft import Draft
 from ..expansion import Expander
@@ -69,6 +70,17 @@ class Policy:
     # Ops that the user translates to ONNX: they are promoted, but stay the same overload.
     translated: Collection[Any] = ()
 
+    @classmethod
+    def of(
+        cls,
+        opmath: bool | Opmath,
+        rules: Mapping[OpOverload, Rule] | None,
+        decompositions: Mapping[OpOverload, Callable[..., Any]] | None,
+        opset: int | None = None,
+    ) -> "Policy":
+        """From the arguments that the public functions share."""
+        return cls(Selection(opmath), rules_with(rules), decompositions_with(decompositions, opset))
+
 
 def promote(draft: Draft, policy: Policy) -> None:
     _Promoter(draft, draft.root, policy, Expander(), inherited=False).run()
@@ -90,7 +102,7 @@ class _Promoter:
         for node in list(self.module.graph.nodes):
             if node.op == "placeholder":
                 value_of(node)  # Raises if there is none.
-            elif node.op == "call_function":
+            elif node.op in ("call_function", "call_module"):
                 self.visit(node)
         self.rewriter.erase_unused()
 
@@ -105,13 +117,13 @@ class _Promoter:
             if node.kwargs.get("dtype") is not None:
                 node.update_kwarg("dtype", dtype_of(node.args[0]))
         elif op in CASTS:
-            self._adopt_cast(node, op, in_module)
+            self._visit_cast(node, op, in_module)
         elif mutates(node):
             self._visit_in_place(node, op, in_module)
-        elif in_module or not self._is_settled(node, op):
+        elif in_module or not self._needs_nothing(node, op):
             self._visit_functional(node, op, in_module)
 
-    def _is_settled(self, node: fx.Node, op: OpOverload) -> bool:
+    def _needs_nothing(self, node: fx.Node, op: OpOverload) -> bool:
         """A shortcut for most nodes of a model: tensors of one dtype in, and that dtype out."""
         rule = self.policy.rules.get(op)
         if rule is None or not rule.is_plain or op in self.policy.decompositions or node.kwargs:
@@ -124,13 +136,13 @@ class _Promoter:
         ):
             return False
         for name, argument in zip(parameters(op), node.args, strict=False):
-            if name in ("dtype", "half_to_float") or (
+            if isinstance(argument, torch.dtype) or (
                 name in rule.arguments and dtype_of(argument) != dtype
             ):
                 return False
         return not self.policy.selection.names_op(op, ancestor_ops(node))
 
-    def _adopt_cast(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
+    def _visit_cast(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
         value_of(node)
         if plan := self._plan(node, op, in_module):
             self.rewriter.retype(node, plan.results)
@@ -151,36 +163,25 @@ class _Promoter:
         if decomposition := self._decomposition(node, op, plan):
             self._decompose(node, op, decomposition)
         elif plan is not None:
-            self._spell_scalars(node, op, plan)
+            self._scalars_to_tensors(node, op, plan)
 
     def _visit_in_place(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
         plan = self._plan(node, op, in_module)
         functional = functional_form(op)
         if plan is not None and functional is not None and torch.Tag.inplace_view not in op.tags:
-            destination = arguments_of(node)[written_arguments(op)[0]]
-            is_direct = plan.compute == plan.results[0] == dtype_of(destination)
+            (written,) = written_arguments(op)
+            is_direct = plan.compute == plan.results[0] == dtype_of(arguments_of(node)[written])
             if op is aten.copy_.default or (
                 is_direct
                 and not self._decomposition(node, functional, plan)
-                and "out" not in node.kwargs
+                and not parameters(op)[written].is_out
             ):
                 self.rewriter.set_arguments(node, op, self.rewriter.convert_operands(node, plan))
-                if op is aten.copy_.default and self._decomposition(node, functional, plan):
-                    self._spell_broadcast(node, plan)
-                self._spell_scalars(node, op, plan)
+                self._scalars_to_tensors(node, op, plan)
             else:
                 self.visit(self.rewriter.make_functional(node))
                 self.visit(node)
         self.rewriter.note_writes(node)
-
-    def _spell_broadcast(self, copy: fx.Node, plan: Plan) -> None:
-        """The stock lowering of ``copy_`` forgets to broadcast its source."""
-        destination, source = copy.args[:2]
-        if not isinstance(source, fx.Node):
-            source = self.rewriter.scalar(source, plan.compute, plan.reason, copy)
-        operands = (source, destination)
-        expanded = self.rewriter.insert(copy, aten.expand_as.default, operands, {}, value_of(copy))
-        copy.update_arg(1, expanded)
 
     def _plan(self, node: fx.Node, op: OpOverload, in_module: bool) -> Plan | None:
         selection = self.policy.selection
@@ -192,14 +193,14 @@ class _Promoter:
         arguments = values_of(arguments_of(node))
         for name in rule.unrounded:
             if isinstance(arguments.get(name), torch.Tensor) and is_single(arguments[name]):
-                arguments[name] = self._known(arguments_of(node)[name])
+                arguments[name] = self._constant_or_recorded(arguments_of(node)[name])
         outputs = recorded if isinstance(recorded, list | tuple) else [recorded]
         first = getattr(outputs[0], "dtype", None) if outputs else None
         is_selected = is_named or (in_module and rule.work != "exact")
         if is_selected and self.draft.has_mutation and rule.work == "exact":
             is_selected = not may_return_a_view(node)  # A cast copy would not see later writes.
         if any(entry.rounds_each_step for entry in self.expanding):
-            rule = replace(rule, hazard="step")
+            rule = replace(rule, hazard="step", variant=None)
         return plan_call(
             rule,
             arguments,
@@ -210,7 +211,7 @@ class _Promoter:
             default=first if first in FLOATS - HALVES and not mutates(node) else None,
         )
 
-    def _known(self, operand: fx.Node) -> Any:
+    def _constant_or_recorded(self, operand: fx.Node) -> Any:
         """The stored value of a one-element constant, or else the operand's recorded value."""
         source = operand
         while source.target in (
@@ -280,24 +281,24 @@ class _Promoter:
                     lambda given: narrow_mask(**given),
                     {"mask": mask, "dtype": plan.compute},
                 )
-            mask, is_blind = self.masks[mask, plan.compute]
+            mask, is_drowned = self.masks[mask, plan.compute]
             arguments["query"] = self._expand(
                 node,
-                blind_query,
-                lambda given: blind_query(**given),
-                {"query": arguments["query"], "is_blind": is_blind},
+                zero_drowned_queries,
+                lambda given: zero_drowned_queries(**given),
+                {"query": arguments["query"], "is_drowned": is_drowned},
             )
         arguments["attn_mask"] = self.rewriter.cast(mask, plan.compute, plan.reason, node)
         self.rewriter.set_arguments(node, op, arguments)
 
-    def _spell_scalars(self, node: fx.Node, op: OpOverload, plan: Plan) -> None:
+    def _scalars_to_tensors(self, node: fx.Node, op: OpOverload, plan: Plan) -> None:
         """Turns scalars into 0-dim tensors, unless the exporter types them rightly as they are."""
         arguments = arguments_of(node)
         if op is aten.scalar_tensor.default and isinstance(arguments["s"], fx.Node):
             if isinstance(value_of(arguments["s"]), torch.SymFloat) and not self.draft.has_mutation:
-                spelled = self.rewriter.scalar(arguments["s"], plan.compute, "promotion", node)
-                if spelled.target is not op:
-                    self.rewriter.replace(node, spelled)
+                tensor = self.rewriter.scalar(arguments["s"], plan.compute, "promotion", node)
+                if tensor.target is not op:
+                    self.rewriter.replace(node, tensor)
             return
         scalars = {
             name: arguments[name]

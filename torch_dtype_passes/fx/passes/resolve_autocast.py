@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ...compat.dynamo import ENTER_AUTOCAST
 from ...errors import DtypeError
 from ..autocast import AUTOCAST_ELIGIBLE, autocast_dtype
 from ..draft import Draft
@@ -38,6 +39,10 @@ def resolve_autocast(draft: Draft) -> None:
 
 
 def _dissolve_regions(module: Any, rewriter: Rewriter) -> None:
+    # `make_fx` and `torch.compile` record entering autocast as a call instead.
+    for entry in module.graph.find_nodes(op="call_function", target=ENTER_AUTOCAST):
+        device, dtype, _, *rest = entry.args
+        entry.args = (device, dtype, False, *rest)
     while regions := module.graph.find_nodes(op="call_function", target=_REGION):
         for region in regions:
             _, _, enabled, _, body, *inputs = region.args

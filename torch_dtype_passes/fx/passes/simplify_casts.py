@@ -20,7 +20,7 @@ from ..nodes import annotate, dtype_of, label_of, value_of
 from ..rewriter import Rewriter
 
 
-def remove_redundant_casts(draft: Draft) -> None:
+def simplify_casts(draft: Draft) -> None:
     if draft.has_mutation:
         return
     for module in draft.modules():

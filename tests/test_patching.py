@@ -1,0 +1,57 @@
+import inspect
+
+import onnx
+import pytest
+import torch
+from helpers import CPU, Function, assert_right, casts, half, randn
+from torch.onnx import export as imported_before
+
+import torch_dtype_passes as tdp
+
+MODEL, ARGS = Function(lambda x: (x * 1e5).tanh()), (half(1e-5, 2e-5),)
+
+
+def library_code(**options):
+    return torch.onnx.export(MODEL, ARGS, verbose=False, **options)
+
+
+def test_it_nests_and_the_innermost_options_apply():
+    with tdp.patch_torch_onnx(target=CPU):
+        with tdp.patch_torch_onnx(opmath=True):
+            assert set(casts(library_code())) == {"opmath"}
+        program = library_code(dynamo=True, output_names=["y"])
+    assert_right(program, MODEL(*ARGS), ARGS)
+    assert (casts(program), program.model.graph.outputs[0].name) == (["safety"] * 2, "y")
+    assert torch.onnx.export is imported_before
+    assert casts(library_code()) == []
+
+
+def test_it_is_undone_after_an_exception_even_for_code_that_kept_the_function():
+    with pytest.raises(KeyError), tdp.patch_torch_onnx():
+        kept = torch.onnx.export
+        raise KeyError
+    assert torch.onnx.export is imported_before
+    assert casts(kept(MODEL, ARGS, verbose=False)) == []
+
+
+def test_it_reaches_a_name_that_was_imported_before(tmp_path):
+    with tdp.patch_torch_onnx():
+        assert inspect.signature(torch.onnx.export) == inspect.signature(imported_before)
+        imported_before(MODEL, ARGS, tmp_path / "m.onnx")
+        torch.onnx.export(model=MODEL, args=ARGS, f=tmp_path / "n.onnx")
+    for name in ("m.onnx", "n.onnx"):
+        assert tdp.explain(tmp_path / name).by_reason == {"safety": 2}
+
+
+def test_a_torchscript_export_goes_to_stock_with_one_warning(tmp_path):
+    with tdp.patch_torch_onnx(), tdp.patch_torch_onnx(), pytest.warns(UserWarning) as caught:
+        torch.onnx.export(torch.nn.Tanh(), (randn(2),), tmp_path / "m.onnx", dynamo=False)
+    assert [w.filename for w in caught if "dynamo=False, so" in str(w.message)] == [__file__]
+    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node] == ["Tanh"]
+
+
+@pytest.mark.parametrize("options", [{"target": "tpu"}, {"opmath": "yes"}, {"opset": 20}])
+def test_a_bad_option_fails_before_anything_is_patched(options):
+    with pytest.raises((TypeError, ValueError)), tdp.patch_torch_onnx(**options):
+        pytest.fail("The block ran.")
+    assert torch.onnx.export is imported_before

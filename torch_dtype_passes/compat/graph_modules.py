@@ -1,0 +1,39 @@
+"""The private parts of a GraphModule."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+
+def empty_graph_like(source: fx.Graph) -> fx.Graph:
+    """A graph that is called as ``source`` is, with nested or keyword arguments."""
+    graph = fx.Graph()
+    graph.set_codegen(copy.copy(source._codegen))
+    return graph
+
+
+def copy_modules(source: nn.Module, copy_graph: Callable[[fx.Graph], fx.Graph]) -> Any:
+    """Copies a tree of modules with their hooks, and shares their tensors.
+
+    A GraphModule's own copy drops unused weights, and puts constants into the state dict.
+    """
+    is_graph = isinstance(source, fx.GraphModule)
+    clone: Any = (
+        fx.GraphModule(nn.Module(), fx.Graph()) if is_graph else object.__new__(type(source))
+    )
+    for name, value in vars(source).items():
+        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+    for name, child in source._modules.items():
+        clone._modules[name] = None if child is None else copy_modules(child, copy_graph)
+    if isinstance(source, fx.GraphModule):
+        clone.graph = copy_graph(source.graph)
+    return clone
+
+
+def is_in_state_dict(root: nn.Module, path: str) -> bool:
+    parent, _, name = path.rpartition(".")
+    owner = root.get_submodule(parent)
+    is_saved_buffer = name in owner._buffers and name not in owner._non_persistent_buffers_set
+    return is_saved_buffer or name in owner._parameters

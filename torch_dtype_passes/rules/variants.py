@@ -1,0 +1,65 @@
+"""The ops whose rule depends on the call. Each function hangs on its op's row of the table."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from .promotion import is_single
+from .rule import Arguments, Rule
+
+
+def division(rule: Rule, arguments: Arguments) -> Rule:
+    mode = arguments.get("rounding_mode")
+    if mode is None:
+        return rule
+    # Eager truncates the rounded quotient of two half tensors, so that must not widen whole.
+    is_step = mode == "floor" or is_single(arguments.get("other"))
+    return replace(rule, promotion="default", hazard="step" if is_step else None)
+
+
+def scaled_term(rule: Rule, arguments: Arguments) -> Rule:
+    """With a ``value`` of 1, no intermediate of `addcmul` is larger than the term itself."""
+    value = arguments.get("value", 1)
+    return (
+        replace(rule, hazard=None) if isinstance(value, int | float) and abs(value) == 1 else rule
+    )
+
+
+def ldexp(rule: Rule, arguments: Arguments) -> Rule:
+    """Eager rounds the power of two to a float exponent's own dtype before it multiplies."""
+    exponent = arguments["other"]
+    return replace(rule, promotion="none", hazard=None) if exponent.is_floating_point() else rule
+
+
+def lerp(rule: Rule, arguments: Arguments) -> Rule:
+    """A weight that is a number does not affect the dtype."""
+    if isinstance(arguments["weight"], torch.Tensor):
+        return rule
+    return replace(rule, operands=("self", "end"), followers=("weight",))
+
+
+def search(rule: Rule, arguments: Arguments) -> Rule:
+    return replace(rule, results=("int32",)) if arguments.get("out_int32") else rule
+
+
+def softmax(rule: Rule, arguments: Arguments) -> Rule:
+    """``half_to_float`` is how CUDA's kernel spells ``dtype=torch.float32``."""
+    return (
+        replace(rule, promotion="none", results=("recorded",))
+        if arguments["half_to_float"]
+        else rule
+    )
+
+
+def vector_norm(rule: Rule, arguments: Arguments) -> Rule:
+    """The common orders are one ONNX reduction each, and so have no intermediate."""
+    order = arguments.get("ord", arguments.get("p"))
+    return replace(rule, hazard=None) if order in (None, 0, 1, 2, math.inf, -math.inf) else rule
+
+
+def running_statistics(rule: Rule, arguments: Arguments) -> Rule:
+    """A norm in training writes its statistics, and a float32 copy would lose that update."""
+    is_training = arguments.get("training") or arguments.get("use_input_stats")
+    writes = is_training and arguments.get("running_mean") is not None
+    return replace(rule, widens=False) if writes else rule
