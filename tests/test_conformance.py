@@ -11,7 +11,7 @@ from benchmarks.conformance import calls, judge
 def test_a_sampled_call(index):
     call = calls.draw(0, index)
     stage, detail = judge.judge(call, "export")
-    assert stage == "pass" or not judge.exports_in_float32(call), f"{call}: {stage}: {detail}"
+    assert stage == "pass", f"{call}: {stage}: {detail}"
 
 
 def test_the_judge_catches_a_silently_wrong_graph():
