@@ -14,6 +14,7 @@ from torch_dtype_passes.backends.strict_runner import StrictRunner
 aten = torch.ops.aten
 KEY = "pkg.torch_dtype_passes.cast_reason"
 REASONS = {"model", "autocast", "promotion", "opmath", "safety", "target", "precision", "lowering"}
+OLDEST_TORCH = torch.__version__ < "2.10"
 CPU = "onnxruntime-cpu"
 DYNAMIC = torch.export.Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]

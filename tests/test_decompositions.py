@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     CPU,
+    DYNAMIC,
     HALVES,
     assert_right,
     assert_same,
@@ -12,7 +13,6 @@ from helpers import (
     casts,
     check_export,
     exported,
-    first_axis_dynamic,
     fx_casts,
     op_types,
     randn,
@@ -111,8 +111,9 @@ def test_the_table_rounds_as_promote_types_does(dynamic):
         return a.div(b, rounding_mode="trunc"), a // b, torch.hstack([a, b]), a.std()
 
     args = randn(4096, scale=9), randn(4096)
-    shapes = first_axis_dynamic(args) if dynamic else None
-    program = exported(function, *args, dynamic_shapes=shapes)
+    model = torch.nn.Module()
+    model.forward = function
+    program = exported(model, *args, dynamic_shapes=[{0: DYNAMIC}] * 2 if dynamic else None)
     decomposed = program.run_decompositions(tdp.decomposition_table())
     graph = tdp.legalize(torch.onnx.export(decomposed, verbose=False), CPU)
     assert_right(graph, function(*args), args)

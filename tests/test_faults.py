@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     DTYPES,
+    OLDEST_TORCH,
     Function,
     assert_right,
     check_drop_in,
@@ -254,7 +255,7 @@ CASES = {
         lambda x, h, n: (x.ldexp(h).half(), h.ldexp(x), (h * 1e-3).ldexp(n), n.ldexp(h)),
         randn(2, dtype=F64),
         half(0.3, 1.7),
-        ints(20, -3),
+        ints(15, -3),
     ),
     "copy of a number": (lambda x: x.clone().copy_(True), randn(3)),
     "empty and 0-dim": (
@@ -344,6 +345,12 @@ def test_ops_that_stock_cannot_lower(dtype):
     check_export(unlowered, x, torch.tensor([3, -0.0, 2, -4, 7]).to(dtype))
 
 
+def test_ldexp_does_not_overflow_in_its_power_of_two():
+    args = half(2**-10), ints(20)  # Eager itself does on torch 2.9.
+    program = tdp.export(Function(torch.ldexp), args, target="onnxruntime-cpu")
+    assert_right(program, half(1024), args)
+
+
 def test_batched_searchsorted_with_a_sorter():
     rows, values = torch.randn(2, 5), torch.randn(2, 3)
     check_export(
@@ -386,6 +393,7 @@ def test_an_overflowing_integer_product_along_a_dynamic_axis():
     check_export(torch.prod, *args, dynamic_shapes=first_axis_dynamic(args))
 
 
+@pytest.mark.xfail(OLDEST_TORCH, raises=tdp.DtypeError, reason="torch 2.9 cannot translate loops.")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_loops(dtype):
     from torch._higher_order_ops.scan import scan

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from helpers import DTYPES, aten
+from helpers import DTYPES, OLDEST_TORCH, aten
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
@@ -31,9 +31,9 @@ def test_the_whole_promotion_table_is_result_type():
 
 
 def test_every_pointwise_and_reduction_op_has_a_rule_or_a_reason():
-    tags = {torch.Tag.pointwise, torch.Tag.reduction}
+    tags = {getattr(torch.Tag, name, None) for name in ("pointwise", "reduction")}
     tagged = [op for op in aten_ops() if tags.intersection(op.tags)]
-    assert len(tagged) > 500
+    assert len(tagged) > (400 if OLDEST_TORCH else 500)  # It has no tag for reductions.
     assert [op for op in tagged if op not in RULES and not EXEMPT.get(op)] == []
     assert not EXEMPT.keys() & RULES.keys()
 

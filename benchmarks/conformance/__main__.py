@@ -20,7 +20,7 @@ from ..warm_torch import cache_export_setup
 from .calls import draw
 from .judge import PATHS, SILENTLY_WRONG, evaluate, judge
 
-STAGES = ["pass", "refused", "export", "invalid", "load", "crash", *SILENTLY_WRONG]
+STAGES = ["pass", "refused", "capture", "export", "invalid", "load", "crash", *SILENTLY_WRONG]
 
 
 def _prepare():

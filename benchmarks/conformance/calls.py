@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -21,8 +22,12 @@ N_ARY = {
 }  # fmt: skip
 # Reductions and scans that OpInfo does not class as reductions.
 ALONG_DIM = "softmax log_softmax cumsum cumprod logsumexp logcumsumexp aminmax var_mean std_mean"
-# Their results are random, or are not defined where values tie.
-UNCOMPARABLE = ("dropout", "rrelu", "fractional", "jiterator", "max_unpool", "multi_head_attention")
+# Their results are random, uninitialized, or not defined where values tie or indices repeat.
+UNCOMPARABLE = re.compile(
+    r"""dropout|rrelu|fractional|jiterator|max_unpool|multi_head_attention|rand|bernoulli|normal$
+    |multinomial|uniform|cauchy|exponential|geometric|empty|lowrank|resize_""",
+    re.VERBOSE,
+)
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Call:
 
 @functools.cache
 def _families():
-    ops = [op for op in opinfo.op_db if not any(word in op.name for word in UNCOMPARABLE)]
+    ops = [op for op in opinfo.op_db if not UNCOMPARABLE.search(op.name)]
     functional = [op for op in ops if op.name.startswith("nn.functional.")]
     along = [op for op in ops if op.name in ALONG_DIM.split() and not op.variant_test_name]
     along += [op for op in ops if op.variant_test_name == "reduction_with_dim"]
@@ -72,11 +77,16 @@ def _families():
         op for op in ops if isinstance(op, opinfo.ReductionOpInfo) and "masked" not in op.name
     ]
     return [
-        (30, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
-        (10, _n_ary, [op for op in ops if op.name in N_ARY]),
-        (22, _unary, [op for op in ops if isinstance(op, opinfo.UnaryUfuncInfo)]),
-        (18, _reduction, reductions + along),
-        (20, _functional, functional),
+        (20, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
+        (7, _n_ary, [op for op in ops if op.name in N_ARY]),
+        (15, _unary, [op for op in ops if isinstance(op, opinfo.UnaryUfuncInfo)]),
+        (13, _reduction, reductions + along),
+        (20, _sampled, functional),
+        (
+            25,
+            _sampled,
+            [op for op in ops if type(op) is opinfo.OpInfo and "nn.functional" not in op.name],
+        ),
     ]
 
 
@@ -159,8 +169,10 @@ def _reduction(rng, op):
     return Call(op.name, op.op, (_tensor(rng, rng.choice(DTYPES), (3, 8)),), kwargs)
 
 
-def _functional(rng, op):
-    sample = rng.choice(list(op.sample_inputs("cpu", rng.choice(HALVES), set_seed=False)))
+def _sampled(rng, op):
+    """One of OpInfo's own samples."""
+    dtype = rng.choice(FLOATS if rng.random() < 0.75 else DTYPES)
+    sample = rng.choice(list(op.sample_inputs("cpu", dtype, set_seed=False)))
     if sample.kwargs.get("dropout_p"):
         raise ValueError("the result is random")
     args, kwargs = pytree.tree_map_only(
@@ -186,5 +198,6 @@ def draw(seed, index):
                     results = pytree.tree_leaves(call(*(t.clone() for t in call.tensors)))
             except Exception:  # Eager refuses this mix, so draw another.
                 continue
-            if all(torch.is_tensor(result) for result in results):
+            tensors = (*results, *call.tensors)
+            if results and all(torch.is_tensor(t) and t.layout == torch.strided for t in tensors):
                 return call

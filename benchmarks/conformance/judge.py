@@ -4,6 +4,7 @@ import contextlib
 
 import onnx
 import torch
+from torch.onnx._internal.exporter._errors import TorchExportError
 from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
@@ -134,6 +135,7 @@ def judge(call, path):
     except tdp.DtypeError as error:
         return "refused", str(error)
     except Exception as error:
+        stage = "capture" if isinstance(error, TorchExportError) else stage
         while error.__cause__ is not None:
             error = error.__cause__
         return stage, f"{type(error).__name__}: {error}"[:400]
@@ -156,26 +158,7 @@ def judge(call, path):
     return "pass", ""
 
 
-def exports_in_float32(call):
-    """Whether stock gets the call's float32 form right. If not, the fault is not about dtypes."""
-    for convert in (
-        lambda d: torch.float32,
-        lambda d: torch.float32 if d != torch.bool else d,  # Masks stay.
-        lambda d: torch.float32 if d.is_floating_point else d,  # Indices stay.
-        lambda d: torch.int32,  # Bitwise ops have no float form.
-    ):
-        form = call.converted(convert)
-        try:
-            _run_eager(form)
-        except Exception:
-            continue
-        return judge(form, "stock")[0] == "pass"
-    return True
-
-
 def evaluate(call, paths=tuple(PATHS)):
-    """Each path's verdict, or None if the call is set aside."""
-    verdicts = {"stock": judge(call, "stock")}
-    if verdicts["stock"][0] != "pass" and not exports_in_float32(call):
-        return None
-    return verdicts | {path: judge(call, path) for path in paths if path != "stock"}
+    """Each path's verdict, or None if ``torch.export`` cannot capture the call for any exporter."""
+    verdicts = {path: judge(call, path) for path in paths}
+    return None if verdicts["export"][0] == "capture" else verdicts

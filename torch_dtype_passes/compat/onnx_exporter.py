@@ -15,6 +15,11 @@ from .lookup import private
 _EXPORTER = "torch.onnx._internal.exporter"
 
 
+def conversion_error() -> type[Exception]:
+    """What the exporter raises for an op that it cannot translate."""
+    return private(f"{_EXPORTER}._errors", "ConversionError")
+
+
 def default_opset() -> int:
     return int(private("torch.onnx._constants", "ONNX_DEFAULT_OPSET"))
 
@@ -28,13 +33,16 @@ def _stock_registry(opset: int, _known_ops: int) -> Any:
 
 
 def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
-    """The exporter's op registry, with ``translations`` ahead of its own."""
+    """The exporter's op registry, with ``translations`` in place of its own."""
     stock = _stock_registry(opset, len(private("torch._C", "_dispatch_get_all_op_names")()))
     registry = type(stock)()
     registry._opset_version = stock.opset_version
     registry.functions = {op: list(functions) for op, functions in stock.functions.items()}
     for op, function in translations.items():
         registry.register_op(op, function, is_complex=False)
+    for functions in registry.functions.values():
+        if functions[0].is_custom:  # torch 2.9 would choose among them all by their annotations.
+            functions[1:] = [other for other in functions[1:] if other.is_complex]
     return registry
 
 
@@ -100,15 +108,22 @@ def capture(
 
 def decompose_for_onnx(program: ExportedProgram, registry: Any, keep: set[Any]) -> ExportedProgram:
     """The exporter's retrace, which leaves ops in ``registry`` or ``keep`` whole."""
-    lowered = private(f"{_EXPORTER}._decomp", "get_onnx_implemented_overloads")(registry)
+    translated = private(f"{_EXPORTER}._decomp", "get_onnx_implemented_overloads")(registry)
     make_table = private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
     config = private("torch.fx.experimental._config", "patch")
+    examples = program.example_inputs
+    if (
+        torch.__version__ < "2.10"
+    ):  # From examples it builds checks that crash for `forward(*args)`.
+        program._example_inputs = None
     with config(backed_size_oblivious=True):
-        return program.run_decompositions(make_table({*lowered, *keep}))
+        decomposed = program.run_decompositions(make_table({*translated, *keep}))
+    program._example_inputs = decomposed._example_inputs = examples
+    return decomposed
 
 
 def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
-    """Lowers a decomposed program, minus the stock promotion pass. Erases its assertions."""
+    """Translates a decomposed program, minus the stock promotion pass. Erases its assertions."""
     private(f"{_EXPORTER}._fx_passes", "remove_assertion_nodes")(program.graph_module)
     translate = private(f"{_EXPORTER}._core", "_exported_program_to_onnx_program")
     # It means to leave constant outputs out of the ONNX graph, but gets past None only.

@@ -40,6 +40,11 @@ def is_dispatched(op: OpOverload) -> bool:
     return bool(private("torch._C", "_dispatch_has_kernel")(op.name()))
 
 
+def takes_dimension_names(op: OpOverload) -> bool:
+    """Older releases have overloads for named tensors, which export cannot capture."""
+    return any(a.name.startswith("dim") and "str" in str(a.type) for a in op._schema.arguments)
+
+
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
     return is_dispatched(op) and _has_kernel(op, "CompositeImplicitAutograd")

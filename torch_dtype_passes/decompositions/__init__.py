@@ -2,7 +2,7 @@
 
 A function gets the op's arguments in schema order, defaults filled in, with its operands already in
 the dtype to compute in. It must not upcast (widening is the rule's business), and it may call only
-ops that have an ONNX lowering or a decomposition here.
+ops that have an ONNX translation or a decomposition here.
 """
 
 from . import (

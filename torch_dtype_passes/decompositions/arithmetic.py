@@ -149,7 +149,7 @@ def signbit(x: Tensor) -> Tensor:
     return torch.logical_or(x < 0, x.reciprocal() < 0)  # Only its reciprocal tells -0.0 from 0.0.
 
 
-# The stock lowerings of these four convert to float32 first.
+# The stock translations of these four convert to float32 first.
 
 
 @decomposes(aten.isinf, dtypes=NOT_FLOAT32)

@@ -1,4 +1,4 @@
-"""Fills, copies and ranges, whose numbers the stock lowerings round to float32 or to half."""
+"""Fills, copies and ranges, whose numbers the stock translations round to float32 or to half."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def copy(x: Tensor, source: Operand, _: bool) -> Tensor:
 
 @decomposes(aten.flip, when=lambda arguments: not arguments["self"].ndim)
 def flip(x: Tensor, _: Sequence[int]) -> Tensor:
-    return x.clone()  # The stock lowering slices an axis that is not there.
+    return x.clone()  # The stock translation slices an axis that is not there.
 
 
 def _ramp(start: Operand, step: Operand, count: int, dtype: torch.dtype, device: Any) -> Tensor:

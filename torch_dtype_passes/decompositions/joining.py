@@ -1,4 +1,4 @@
-"""The aliases of `cat`, whose stock lowering goes through ONNX sequences, which lack bfloat16."""
+"""The aliases of `cat`, which stock translates through ONNX sequences that lack bfloat16."""
 
 from collections.abc import Sequence
 

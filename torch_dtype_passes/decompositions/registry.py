@@ -15,7 +15,7 @@ Operand = Any  # A tensor, or a Python or symbolic number.
 
 REAL = INTEGRAL | FLOATS
 DOUBLE = frozenset({torch.float64})
-# The stock lowerings are written for float32, constants included.
+# The stock translations are written for float32, constants included.
 NOT_FLOAT32 = FLOATS - {torch.float32}
 
 

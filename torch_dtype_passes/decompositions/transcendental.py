@@ -1,4 +1,4 @@
-"""Logarithms and exponentials whose stock lowering overflows, cancels, or has float32 constants."""
+"""Logarithms and exponentials whose stock translation overflows, cancels or rounds constants."""
 
 import math
 from collections.abc import Callable
@@ -77,7 +77,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 @decomposes(aten.atan2, aten.arctan2, dtypes=FLOATS)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    # The stock lowering is wrong on the axes, which is where integers often land.
+    # The stock translation is wrong on the axes, which is where integers often land.
     is_diagonal = y.abs() == x.abs()  # 0 / 0 and inf / inf have no quotient.
     angle = torch.where(is_diagonal, y.abs().sign(), (y / x).abs()).atan()
     return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)

@@ -15,9 +15,7 @@ from ..backends.target import Target, as_target
 from ..compat import onnx_exporter
 from ..compat.operators import OpOverload, autocast_disabled
 from ..compat.tracing_lock import graph_work
-from ..fx.nodes import all_nodes
 from ..fx.passes.promote import Policy
-from ..fx.promoting import promoted_draft
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
@@ -26,12 +24,12 @@ from ..rules.rule import Rule
 from .diagnostics import Diagnostics
 from .pipeline import finish_translation, legalized_copy
 from .saving import save
-from .translations import TRANSLATIONS
+from .translating import translate
 
 # torch.onnx.export accepts these too, for the TorchScript exporter alone.
 _LEGACY_OPTIONS = frozenset(
     """training operator_export_type do_constant_folding custom_opsets
-    export_modules_as_functions autograd_inlining fallback""".split()
+    export_modules_as_functions autograd_inlining fallback legacy_export_kwargs""".split()
 )
 
 
@@ -102,7 +100,7 @@ def export(
             model = onnx_exporter.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
         diagnostics.captured(model, dump_exported_program)
         with autocast_disabled():  # Its casts are in the graph from here on.
-            program = _translate(model, policy, opset, translations)
+            program = translate(model, policy, opset, translations)
         diagnostics.say("Optimize and legalize the ONNX graph...")
         finish_translation(program.model, opset, optimize, target)
         onnx_exporter.rename_onnx_interface(
@@ -180,22 +178,3 @@ class _Call:
                 model, args, kwargs, dynamic_axes, inputs, outputs
             )
         return _Call(args, kwargs, shapes, inputs, outputs)
-
-
-def _translate(
-    exported: ExportedProgram, policy: Policy, opset: int, translations: Mapping[Any, Any]
-) -> ONNXProgram:
-    """Promotes on both sides of the one retrace.
-
-    The first run sees ops as the user wrote them. The second sees what the exporter's
-    decompositions made of the rest, and applies ours that would only have slowed the retrace down.
-    """
-    registry = onnx_exporter.onnx_registry(opset, TRANSLATIONS | dict(translations))
-    late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
-    early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
-    promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
-    ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
-    # A call that is still there was declined, say for being complex, and needs the stock one.
-    ours -= {node.target for node in all_nodes(promoted.graph_module)} - late
-    decomposed = onnx_exporter.decompose_for_onnx(promoted, registry, keep=ours)
-    return onnx_exporter.translate_to_onnx(promoted_draft(decomposed, policy).finish(), registry)

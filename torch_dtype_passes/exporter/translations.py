@@ -1,7 +1,6 @@
-"""ONNX lowerings that `export` uses in place of the stock ones, which round or add casts."""
+"""Translations that `export` uses in place of the stock ones, which round or add casts."""
 
-# The exporter reads these signatures, and takes an annotated argument for an attribute.
-# mypy: allow-untyped-defs
+# The exporter reads these signatures: `int` or `float` makes an attribute, and `Any` an input.
 
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +18,8 @@ op: Any = opset18  # Its annotations are for onnxscript's own scripts, not for t
 
 
 def _scalar_tensor(
-    s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False
-):
+    s: Any, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False
+) -> Any:
     element = DataType.FLOAT if dtype == -1 else DataType(dtype)
     if isinstance(s, ir.Value):
         return op.Cast(s, to=element)
@@ -32,19 +31,19 @@ def _scalar_tensor(
     return op.Constant(value=ir.tensor(np.array(s).astype(element.numpy())))
 
 
-def _celu(self, alpha: float = 1.0):
+def _celu(self: Any, alpha: float = 1.0) -> Any:
     # The stock one upcasts here. Whether Celu needs that is the target's to say.
     return op.Celu(self, alpha=float(alpha))
 
 
-def _sym_sqrt(self):
+def _sym_sqrt(self: Any) -> Any:
     return op.Sqrt(op.Cast(self, to=DataType.FLOAT))
 
 
 def _truth_reduction(reduce: Any) -> Callable[..., Any]:
     """`any` or `all`, reduced as bool. The stock ones go through int64, at two casts each."""
 
-    def translate(self, dim=None, keepdim: bool = False):
+    def translate(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
         truth = op.Cast(self, to=DataType.BOOL)
         if not len(self.shape) or (dim is not None and not isinstance(dim, int) and not dim):
             return truth

@@ -43,7 +43,7 @@ def decomposition_table(
     """A new table of dtype-faithful decompositions, one function per aten overload.
 
     Each function promotes its operands, computes in the dtype that ``opmath`` asks for, and returns
-    eager's dtype. Where an op lowers well as it is, it returns ``NotImplemented``, which makes
+    eager's dtype. Where an op translates well as it is, it returns ``NotImplemented``, which makes
     ``run_decompositions`` keep the op.
     """
     policy = Policy.of(opmath, rules, decompositions)

@@ -147,19 +147,14 @@ def _as_call(program: ExportedProgram, sample: Any) -> tuple[Sequence[Any], dict
             f"Each sample must be a tuple of arguments, not {type(sample).__name__}. "
             "For a model of one input, pass samples=[(x,)]."
         )
-    args, keywords = program.call_spec.in_spec.children()
-    if not keywords.num_children:
+    spec = program.call_spec.in_spec
+    args, keywords = spec.unflatten([None] * spec.num_leaves)
+    if not keywords:
         return sample, {}
-    if sample and isinstance(sample[-1], dict) and set(sample[-1]) == set(keywords.context):
-        is_pair = (
-            len(sample) == 2
-            and isinstance(sample[0], tuple)
-            and len(sample[0]) == args.num_children
-        )
+    if sample and isinstance(sample[-1], dict) and set(sample[-1]) == set(keywords):
+        is_pair = len(sample) == 2 and isinstance(sample[0], tuple) and len(sample[0]) == len(args)
         return sample[0] if is_pair else sample[:-1], sample[-1]
-    return sample[: args.num_children], dict(
-        zip(keywords.context, sample[args.num_children :], strict=False)
-    )
+    return sample[: len(args)], dict(zip(keywords, sample[len(args) :], strict=False))
 
 
 def _is_pinned(node: torch.fx.Node, pins: Selection) -> bool:

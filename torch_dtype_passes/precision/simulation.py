@@ -29,8 +29,8 @@ def _linear(
     return aten.linear(x, weight) + bias
 
 
-# Common ops that the exporter lowers to several ONNX ops, each of which rounds.
-_LOWERED_AS: dict[Any, Callable[..., torch.Tensor]] = {
+# Common ops that the exporter translates to several ONNX ops, each of which rounds.
+_TRANSLATED_AS: dict[Any, Callable[..., torch.Tensor]] = {
     aten.linear.default: _linear,
     aten.silu.default: lambda x: x * x.sigmoid(),
     aten.rsqrt.default: lambda x: x.sqrt().reciprocal(),
@@ -115,7 +115,7 @@ class Simulation(Execution):
             return (
                 decomposition(op, arguments)
                 if decomposition
-                else _LOWERED_AS.get(op, op)(*args, **kwargs)
+                else _TRANSLATED_AS.get(op, op)(*args, **kwargs)
             )
 
 

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.operators import TO_COPY, OpOverload, OpOverloadPacket, is_dispatched, schema
+from ..compat.operators import (
+    TO_COPY,
+    OpOverload,
+    OpOverloadPacket,
+    is_dispatched,
+    schema,
+    takes_dimension_names,
+)
 
 aten = torch.ops.aten
 
@@ -76,7 +83,10 @@ def overloads(op: OpOverload | OpOverloadPacket) -> Iterator[OpOverload]:
     if isinstance(op, OpOverload):
         yield op
     else:
-        yield from filter(is_dispatched, (getattr(op, name) for name in op.overloads()))
+        every = (getattr(op, name) for name in op.overloads())
+        yield from (
+            found for found in every if is_dispatched(found) and not takes_dimension_names(found)
+        )
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def compare_with_eager(
         if probe.dtype not in FLOATS or not candidates:
             continue
         errors = [relative_error(sketch.values, c.reference, c.eager) for c in candidates]
-        # An op lowers to several nodes. The last one has the name of the op's FX node.
+        # An op translates to several nodes. The last one has the name of the op's FX node.
         is_inserted = probe.node.op_type == "Cast" or OP_KEY in probe.node.metadata_props
         is_result = not is_inserted and not str(probe.name).startswith("val_")
         same_op = [c.origin.op == origin.op and is_result for c in candidates]
