@@ -22,7 +22,7 @@ N_ARY = {
 }  # fmt: skip
 # Reductions and scans that OpInfo does not class as reductions.
 ALONG_DIM = "softmax log_softmax cumsum cumprod logsumexp logcumsumexp aminmax var_mean std_mean"
-# Their results are random, uninitialized, or not defined where values tie or indices repeat.
+# Their results are random, uninitialized, or not defined where indices repeat.
 UNCOMPARABLE = re.compile(
     r"""dropout|rrelu|fractional|jiterator|max_unpool|multi_head_attention|rand|bernoulli|normal$
     |multinomial|uniform|cauchy|exponential|geometric|empty|lowrank|resize_""",
@@ -36,6 +36,7 @@ class Call:
     function: object
     args: tuple
     kwargs: dict
+    is_composite: bool = False  # More than one step of arithmetic, as a layer or a matmul is.
 
     @property
     def tensors(self):
@@ -175,10 +176,15 @@ def _sampled(rng, op):
     sample = rng.choice(list(op.sample_inputs("cpu", dtype, set_seed=False)))
     if sample.kwargs.get("dropout_p"):
         raise ValueError("the result is random")
+    if (
+        op.name in ("topk", "sort", "argsort")
+        and sample.input.unique().numel() < sample.input.numel()
+    ):
+        raise ValueError("equal values may come in any order")
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, torch.clone, ((sample.input, *sample.args), dict(sample.kwargs))
     )
-    return Call(op.name.replace("nn.functional", "F"), op.op, args, kwargs)
+    return Call(op.name.replace("nn.functional", "F"), op.op, args, kwargs, is_composite=True)
 
 
 def draw(seed, index):

@@ -67,16 +67,16 @@ def _precise(call, eager):
 
 
 def _conditioning(call, precise):
-    """How far a layer's exact result moves when its inputs move by one half rounding.
+    """How far a layer's exact result moves when its inputs move by one rounding.
 
     Attention, say, is that sensitive to its scores, which the contract keeps in half.
     """
     spread = [torch.zeros_like(value, dtype=torch.float64) for value in precise]
-    halves = [tensor.dtype for tensor in call.tensors if tensor.dtype in HALVES]
-    if not halves or not call.name.startswith("F."):
+    floats = [tensor.dtype for tensor in call.tensors if tensor.dtype in (*HALVES, torch.float32)]
+    if not floats or not call.is_composite:
         return spread
     wide = call.converted(lambda d: torch.float64 if d.is_floating_point else d)
-    noise = torch.finfo(halves[0]).eps / 2
+    noise = max(torch.finfo(dtype).eps for dtype in floats) / 2
     for _ in range(8):
         moved = [
             t * (1 + noise * torch.randn_like(t).sign()) if t.is_floating_point() else t
@@ -99,7 +99,9 @@ def mismatch(got, want, precise, conditioning=0):
         typical = finite.median().item() if finite.numel() else 0.0
         own = (want - precise).abs().nan_to_num(0, 0, 0) + conditioning
         is_half = tolerance > 1e-3
-        slack = tolerance * (want.abs() + typical) + (2 * own + 1.2e-7 if is_half else 0)
+        slack = tolerance * (want.abs() + typical) + (
+            2 * own + 1.2e-7 if is_half else 2 * conditioning
+        )
         right = (
             (got == want)
             | (got.isnan() & want.isnan())

@@ -2,7 +2,7 @@ import pytest
 from listings import onnx_listing, parse
 from onnxscript.rewriter.rules import common
 
-from torch_dtype_passes.onnx.passes.optimize import Optimize
+from torch_dtype_passes.onnx.optimizer import Optimize
 
 
 def optimized(text):

@@ -12,6 +12,7 @@ from ..onnx.graphs import DataType
 from ..onnx.signatures import Binding, Signature
 from .sessions import new_session, require_onnxruntime
 
+_OPEN_ENDED = 2**31 - 1
 _TENSOR_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in DataType}
 
 
@@ -33,6 +34,8 @@ def _kernels(provider: str) -> Mapping[str, list[_Kernel]]:
                 for name, texts in kernel.type_constraints.items()
             }
             first, last = kernel.version_range
+            # A kernel without an end does not cover a schema that came after it.
+            last = first if last == _OPEN_ENDED else last
             kernels[kernel.op_name].append(_Kernel(first, last, allowed))
     return dict(kernels)
 

@@ -5,45 +5,48 @@ from types import MappingProxyType
 import onnx_ir as ir
 
 from ..onnx.backend import Backend
-from ..onnx.graphs import HALVES, DataType, cast_before, cast_result, is_lossless, is_op, operand
-from ..onnx.identities import Builder, apply_rewrite
+from ..onnx.graphs import (
+    HALVES,
+    DataType,
+    is_op,
+)
 from ..onnx.signatures import Binding, Signature
+from . import noise, workarounds
 from .kernels import has_kernel, is_inlined
 from .sessions import require_onnxruntime
 
 _PROVIDER = "CPUExecutionProvider"
-_PART_KEY = "pkg.torch_dtype_passes.exact_sum"
 
 
-def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
-    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
-    op.node.metadata_props[_PART_KEY] = "1"  # New nodes inherit it.
-    low = op("Mod", x, 2**32)
-    high = op("Div", op("Sub", x, low), 2**32)
-    sums = [op("ReduceSum", part, *axes, **options) for part in (low, high)]
-    return op("Add", sums[0], op("Mul", sums[1], 2**32))
-
-
-def _sum_exactly(node: ir.Node) -> None:
-    """onnxruntime adds integers in float64, which drops digits past 2**53 and does not wrap.
-
-    Sums of 32-bit values stay exact, so an int64 one is made of two of those.
-    """
-    dtype = operand(node).dtype
-    if _PART_KEY in node.metadata_props or dtype not in (DataType.INT32, DataType.INT64):
-        return
-    if dtype == DataType.INT32:
-        node.replace_input_with(0, cast_before(node, operand(node), DataType.INT64, "target"))
-        cast_result(node.outputs[0], DataType.INT64, "target")
-    source = operand(node).producer()
-    if source and is_op(source, "Cast") and is_lossless(operand(source).dtype, DataType.INT32):
-        return
-    apply_rewrite(node, _sum_in_two_parts)
+def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
+    """Whether a kernel does less than the registry says."""
+    match node.op_type:
+        case "ScatterElements" | "ScatterND":
+            return (
+                node.attributes.get_string("reduction", "none") != "none" and binding["T"] in HALVES
+            )
+        case "Resize":
+            return node.attributes.get_string("mode") == "cubic" and binding["T1"].is_integer()
+        case "GRU" | "LSTM":
+            return binding["T"] == DataType.DOUBLE
+        case "RandomNormalLike" | "RandomUniformLike":
+            return binding["T2"] in HALVES
+    return False
 
 
 class OnnxruntimeCpu(Backend):
     name = "onnxruntime-cpu"
-    workarounds = MappingProxyType({"ReduceSum": _sum_exactly})
+    workarounds = MappingProxyType(
+        {
+            "DFT": workarounds.mend_fourier_transform,
+            "MatMul": workarounds.hide_batch_transposes,
+            "ReduceSum": workarounds.sum_exactly,
+            "STFT": workarounds.mend_fourier_transform,
+        }
+    )
+    rewrites = MappingProxyType(
+        {"RandomUniformLike": noise.random_uniform, "RandomNormalLike": noise.random_normal}
+    )
 
     @classmethod
     def require_installed(cls) -> None:
@@ -52,9 +55,8 @@ class OnnxruntimeCpu(Backend):
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         if is_op(node, "Constant"):
             return True
-        reduces = node.attributes.get_string("reduction", "none") != "none"
-        if is_op(node, "ScatterElements", "ScatterND") and reduces and binding["T"] in HALVES:
-            return False  # The kernel is registered for half, but refuses to reduce in it.
+        if _fails_at_run_time(node, binding):
+            return False
         return self.has_kernel(signature, binding) or is_inlined(
             node, signature, binding, self.opset
         )

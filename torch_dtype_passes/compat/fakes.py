@@ -51,6 +51,31 @@ def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
         return op(*args, **kwargs)
 
 
+def kernel_calls(
+    op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[tuple[Any, list[Any], list[Any]]]]:
+    """Runs ``op`` with autocast as it is. Returns its result, and each call that reached a kernel
+    as the op, its arguments and its results.
+    """
+    calls = []
+
+    class Log(private("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            calls.append((func, tree_leaves((args, kwargs)), tree_leaves(result)))
+            return result
+
+    with fake_mode_of((args, kwargs)), torch.no_grad(), Log():
+        return op(*args, **kwargs), calls
+
+
+def trace_kernels(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
+    """The kernels that ``function`` reaches, and so the casts of any autocast that it enters."""
+    make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
+    with fake_mode_of(like), autocast_disabled(), torch.no_grad():
+        return make_fx(function)(*inputs).graph
+
+
 def trace(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
     """The aten ops that ``function`` calls, with composite ones whole, in ``like``'s fake mode."""
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")

@@ -32,7 +32,11 @@ def _stock_registry(opset: int, _known_ops: int) -> Any:
     return registry.from_torchlib(opset_version=max(opset, oldest))
 
 
-def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) -> Any:
+def onnx_registry(
+    opset: int,
+    translations: Mapping[Any, Callable[..., Any]],
+    for_complex: Mapping[Any, Callable[..., Any]],
+) -> Any:
     """The exporter's op registry, with ``translations`` in place of its own."""
     stock = _stock_registry(opset, len(private("torch._C", "_dispatch_get_all_op_names")()))
     registry = type(stock)()
@@ -43,6 +47,8 @@ def onnx_registry(opset: int, translations: Mapping[Any, Callable[..., Any]]) ->
     for functions in registry.functions.values():
         if functions[0].is_custom:  # torch 2.9 would choose among them all by their annotations.
             functions[1:] = [other for other in functions[1:] if other.is_complex]
+    for op, function in for_complex.items():
+        registry.register_op(op, function, is_complex=True)
     return registry
 
 

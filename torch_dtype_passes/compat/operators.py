@@ -56,6 +56,11 @@ def has_autocast_kernel(op: OpOverload) -> bool:
     return is_dispatched(op) and any(_has_kernel(op, key) for key in keys)
 
 
+def skips_autocast_in_export(op: OpOverload) -> bool:
+    """Whether export runs a Python stand-in for a composite op, whose inner ops may be others."""
+    return private("torch._C", "DispatchKey.Autograd") in op.py_kernels
+
+
 def autocast_disabled() -> contextlib.AbstractContextManager[None]:
     """Turns autocast off on every device."""
     return private("torch._C", "_DisableAutocast")()

@@ -27,3 +27,7 @@ def bounds(number: Any) -> tuple[float, float]:
         return float(proved.lower), float(proved.upper)
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError):
         return -math.inf, math.inf
+
+
+def is_never_negative(number: Any) -> bool:
+    return bool((number if isinstance(number, int | float) else bounds(number)[0]) >= 0)

@@ -51,7 +51,7 @@ def attention(
         # Eager gives zeros for a row with nothing to attend to. Finding those rows in the mask,
         # and not by the NaNs they would make, leaves a real overflow visible.
         top = bias.amax(-1, keepdim=True)
-        is_empty = top == -math.inf
+        is_empty = top < 0 if mask.dtype == torch.bool else top == -math.inf
         if mask.dtype == torch.float16:  # A whole row of -65,504 would overflow with its scores.
             bias = bias - top
         scores = scores + torch.where(is_empty, 0, bias)
@@ -72,7 +72,8 @@ def _scaled(query: Tensor, scale: float | None) -> Tensor:
 
 
 def _additive(keep: Tensor, like: Tensor) -> Tensor:
-    return torch.where(keep, as_tensor(0, like), -math.inf)
+    # Finite, because backends that fuse attention can turn -inf into NaN.
+    return torch.where(keep, as_tensor(0, like), torch.finfo(like.dtype).min)
 
 
 def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:

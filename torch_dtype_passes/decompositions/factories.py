@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import HALVES
 from ..rules.schemas import aten
-from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, decomposes
+from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, decomposes, is_static, mends
 
 
 @decomposes(aten.full.default, dtypes=DOUBLE)
@@ -48,6 +48,12 @@ def _ramp(start: Operand, step: Operand, count: int, dtype: torch.dtype, device:
     return (torch.arange(count, device=device).to(wide) * step + start).to(dtype)
 
 
+def _has_fractions(arguments: Any) -> bool:
+    return any(isinstance(arguments.get(name), float) for name in ("start", "end", "step"))
+
+
+# Range counts its elements in float32, where 1.1 - 0.1 is more than one step.
+@mends(aten.arange, dtypes={torch.float32}, when=_has_fractions)
 @decomposes(aten.arange, dtypes=NOT_FLOAT32)
 def arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
     if all(isinstance(limit, int | torch.SymInt) for limit in limits):
@@ -61,3 +67,19 @@ def linspace(
     start: Operand, end: Operand, steps: int, *, dtype: torch.dtype, device: Any, **_: Any
 ) -> Tensor:
     return _ramp(start, (end - start) / torch.sym_max(steps - 1, 1), steps, dtype, device)
+
+
+def _register_window(op: Any, *coefficients: float) -> None:
+    @mends(op, dtypes=NOT_FLOAT32)
+    def window(length: int, *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+        wide = torch.promote_types(dtype, torch.float32)
+        angles = _ramp(0, math.tau / torch.sym_max(length, 1), length, wide, device)
+        waves = sum((angles * k).cos() * c for k, c in enumerate(coefficients))
+        return (torch.ones_like(angles) if is_static(length, 1) else as_tensor(waves, angles)).to(
+            dtype
+        )
+
+
+_register_window(aten.hann_window.default, 0.5, -0.5)
+_register_window(aten.hamming_window.default, 0.54, -0.46)
+_register_window(aten.blackman_window.default, 0.42, -0.5, 0.08)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import INTEGERS, INTEGRAL, convert_number
 from ..rules.schemas import aten
-from .registry import Operand, as_tensor, as_tensors, decomposes
+from .registry import Operand, as_tensor, as_tensors, decomposes, mends
 
 
 @decomposes(aten.add, dtypes={torch.bool})
@@ -75,26 +75,15 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return torch.where(is_fraction, 0, result)
 
 
-def _has_static_length(arguments: Any) -> bool:
-    x, dim = arguments["self"], arguments.get("dim")
-    sizes = x.shape if dim is None or not x.ndim else [x.shape[dim]]
-    return all(isinstance(size, int) and size > 0 for size in sizes)
+@mends(aten._int_mm)
+def int_mm(a: Tensor, b: Tensor) -> Tensor:
+    return a.int() @ b.int()
 
 
-@decomposes(aten.prod, dtypes=INTEGERS, when=_has_static_length)
-def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, **_: Any) -> Tensor:
-    """By halving, since onnxruntime takes ReduceProd through float64 too."""
-    if dim is None or not x.ndim:
-        x, dim, keepdim = x.reshape(-1), 0, False
-    while (length := x.shape[dim]) > 1:
-        half = length // 2
-        product = aten.slice(x, dim, 0, half) * aten.slice(x, dim, half, 2 * half)
-        x = (
-            torch.cat([product, aten.slice(x, dim, 2 * half, length)], dim)
-            if length % 2
-            else product
-        )
-    return (x if keepdim else x.squeeze(dim)).clone()
+@mends(aten._weight_int8pack_mm)
+def weight_int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    # The weights are scaled first: a product with the bare integers could overflow float16.
+    return torch.nn.functional.linear(x, weight.to(x.dtype) * scales.unsqueeze(1))
 
 
 def _by_amount(

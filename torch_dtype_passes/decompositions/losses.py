@@ -1,13 +1,15 @@
 """Losses, in the dtype of their operands."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import decomposes
+from .registry import as_tensor, decomposes, mends
 
 _NONE, _MEAN, _SUM = range(3)  # at::Reduction
 
@@ -81,3 +83,35 @@ def poisson_nll_loss(
         stirling = target * target.log() - target + (target * math.tau).log() * 0.5
         loss = (loss + stirling.masked_fill(target <= 1, 0)).to(loss.dtype)
     return _reduce(loss, reduction)
+
+
+def _is_not_one_onnx_op(arguments: Any) -> bool:
+    is_soft = arguments["target"].is_floating_point() or arguments.get("label_smoothing", 0) > 0
+    return is_soft or arguments["self"].ndim == 1
+
+
+@mends(aten.cross_entropy_loss, dtypes=FLOATS, when=_is_not_one_onnx_op)
+def cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    """SoftmaxCrossEntropyLoss takes a batch of class indices, and has no label smoothing."""
+    dim = min(x.ndim - 1, 1)
+    costs = -x.log_softmax(dim)
+    if weight is not None:
+        costs = costs * weight.reshape(-1, *[1] * (x.ndim - 1 - dim))
+    if target.is_floating_point():
+        smoothed = target * (1 - smoothing) + smoothing / x.shape[dim] if smoothing else target
+        return _reduce((costs * smoothed).sum(dim), reduction)
+    counts = target != ignored
+    classes = torch.where(counts, target, 0)
+    loss = costs.gather(dim, classes.unsqueeze(dim)).squeeze(dim)
+    loss = loss * (1 - smoothing) + costs.mean(dim) * smoothing if smoothing else loss
+    loss = _reduce(torch.where(counts, loss, 0), reduction)
+    if reduction != _MEAN:
+        return loss
+    shares = (
+        as_tensor(1, x)
+        if weight is None
+        else weight.gather(0, classes.reshape(-1)).view_as(classes)
+    )
+    return loss / torch.where(counts, shares, 0).mean()

@@ -1,5 +1,6 @@
 """Normalization layers that have no ONNX op to stay whole as."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,47 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import decomposes
+from .registry import DOUBLE, decomposes, mends
 
 
+@mends(aten.rms_norm, dtypes=DOUBLE)
 @decomposes(aten.rms_norm, dtypes=FLOATS, whole_from=23)
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     if eps is None:
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     normalized = x * (x.pow(2).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
     return normalized if weight is None else normalized * weight
+
+
+# ONNX's norms compute their statistics in float32, even for float64.
+
+
+@mends(aten.native_layer_norm, dtypes=DOUBLE)
+def native_layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    variance, mean = torch.var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    inverse = (variance + eps).rsqrt()
+    return _affine((x - mean) * inverse, weight, bias), mean, inverse
+
+
+@mends(aten.layer_norm, dtypes=DOUBLE)
+def layer_norm(x: Tensor, *options: Any) -> Tensor:
+    return native_layer_norm(x, *options[:4])[0]
+
+
+@mends(aten.group_norm, dtypes=DOUBLE)
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
+) -> Tensor:
+    rows = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
+    channels_last = layer_norm(rows, rows.shape[-1:], None, None, eps).view_as(x).movedim(1, -1)
+    return _affine(channels_last, weight, bias).movedim(-1, 1)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
 
 
 def _is_training(arguments: Any) -> bool:

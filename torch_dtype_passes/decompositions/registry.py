@@ -29,6 +29,8 @@ class Decomposition:
     # Eager's answer needs each half result rounded, and runtimes skip roundings unless casts spell
     # them out. So each op widens for safety on its own.
     rounds_each_step: bool = False
+    # It only stands in for a wrong or missing translation, so only the ways to ONNX apply it.
+    for_onnx: bool = False
 
     @property
     def covers_floats(self) -> bool:
@@ -56,11 +58,12 @@ def decomposes(
     when: Callable[[Mapping[str, Any]], bool] | None = None,
     whole_from: int | None = None,
     rounds_each_step: bool = False,
+    for_onnx: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``."""
 
     def register(function: Function) -> Function:
-        entry = Decomposition(function, dtypes, when, whole_from, rounds_each_step)
+        entry = Decomposition(function, dtypes, when, whole_from, rounds_each_step, for_onnx)
         for op in (overload for given in ops for overload in overloads(given)):
             if not written_arguments(op):
                 _BUILT_IN[op] = (*_BUILT_IN.get(op, ()), entry)
@@ -69,14 +72,31 @@ def decomposes(
     return register
 
 
+def mends(
+    *ops: OpOverload | OpOverloadPacket,
+    dtypes: Collection[torch.dtype] = REAL,
+    when: Callable[[Mapping[str, Any]], bool] | None = None,
+) -> Callable[[Function], Function]:
+    """`decomposes`, for calls that the exporter translates wrongly or not at all.
+
+    The function may raise NotImplementedError with the reason why a call cannot be exported.
+    """
+    return decomposes(*ops, dtypes=dtypes, when=when, for_onnx=True)
+
+
 def decompositions_with(
-    custom: Mapping[OpOverload, Callable[..., Any]] | None = None, opset: int | None = None
+    custom: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    opset: int | None = None,
+    for_onnx: bool = True,
 ) -> Decompositions:
     """The built-in decompositions that ``opset`` needs, with a user's on top."""
+
+    def is_wanted(entry: Decomposition) -> bool:
+        is_whole = entry.whole_from is not None and (not opset or opset >= entry.whole_from)
+        return not is_whole and (for_onnx or not entry.for_onnx)
+
     table = {
-        op: entries
-        for op, entries in _BUILT_IN.items()
-        if all(e.whole_from is None or (opset and opset < e.whole_from) for e in entries)
+        op: kept for op, found in _BUILT_IN.items() if (kept := tuple(filter(is_wanted, found)))
     }
     for key, function in (custom or {}).items():
         if not isinstance(key, OpOverload | OpOverloadPacket) or not callable(function):
@@ -86,6 +106,11 @@ def decompositions_with(
             )
         table.update(dict.fromkeys(overloads(key), (Decomposition(function),)))
     return table
+
+
+def is_static(size: Any, *values: int) -> bool:
+    """Whether a size is a plain number, and one of ``values``. Comparing a symbol adds a guard."""
+    return type(size) is int and size in values
 
 
 def as_tensor(value: Operand, like: torch.Tensor) -> torch.Tensor:

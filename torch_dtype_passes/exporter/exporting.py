@@ -15,6 +15,7 @@ from ..backends.target import Target, as_target
 from ..compat import onnx_exporter
 from ..compat.operators import OpOverload, autocast_disabled
 from ..compat.tracing_lock import graph_work
+from ..fx.autocast import note_current_state
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.metadata import record_example_sizes
@@ -98,6 +99,7 @@ def export(
         if not isinstance(model, ExportedProgram):
             call = call.completed(model, dynamic_axes)
             model = onnx_exporter.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
+            note_current_state(model.graph_module)
         diagnostics.captured(model, dump_exported_program)
         with autocast_disabled():  # Its casts are in the graph from here on.
             program = translate(model, policy, opset, translations)

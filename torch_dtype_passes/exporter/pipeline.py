@@ -1,8 +1,10 @@
 """The ONNX passes, composed."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
+import onnx
 import onnx_ir as ir
 from onnxscript import version_converter
 from torch.export import ExportedProgram
@@ -11,11 +13,13 @@ from ..backends.target import Target, backend_for
 from ..compat.fakes import is_fake
 from ..onnx.graphs import opset_of
 from ..onnx.metadata import keeping_metadata, record_example_sizes
+from ..onnx.optimizer import Optimize
+from ..onnx.passes.check_validity import CheckValidity
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.label_casts import LabelCasts
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
-from ..onnx.passes.optimize import Optimize
+from ..onnx.passes.mend_attributes import MendAttributes
 from ..onnx.passes.remove_redundant_casts import RemoveRedundantCasts
 from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
 from ..onnx.passes.settle_dtypes import SettleDtypes
@@ -25,8 +29,8 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
     """Takes a freshly translated model to its final form, in place."""
     LabelCasts()(model)  # Only now does each node still know its FX node.
     InlineFunctions()(model)
-    with keeping_metadata(model):
-        version_converter.convert_version(model, opset, fallback=True)
+    MendAttributes()(model)
+    _convert_opset(model, opset)
     with _hiding_weights_without_data(model):
         SettleDtypes()(model)
         LabelCasts()(model)
@@ -35,6 +39,17 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
             Optimize()(model)
             SettleDtypes()(model)
         _fit_to_target(model, target)
+
+
+def _convert_opset(model: ir.Model, opset: int) -> None:
+    with keeping_metadata(model):
+        version_converter.convert_version(model, opset, fallback=True)
+    if opset_of(model) != opset:
+        warnings.warn(
+            f"The graph could not be converted to opset {opset}, and has opset {opset_of(model)}. "
+            "Pass opset_version=18 or newer, and use a runtime that has it.",
+            stacklevel=4,
+        )
 
 
 @contextlib.contextmanager
@@ -61,6 +76,7 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     model = model.clone()
     LabelCasts(exported)(model)
     InlineFunctions()(model)
+    MendAttributes()(model)
     SettleDtypes()(model)
     RemoveStockUpcasts()(model)
     _fit_to_target(model, target)
@@ -75,3 +91,7 @@ def _fit_to_target(model: ir.Model, target: Target) -> None:
     Legalize(backend_for(target, opset_of(model)))(model)
     RemoveRedundantCasts()(model)
     MakeNamesUnique()(model)
+    # The exporter writes IR version 10 at any opset. No lower one has metadata on nodes.
+    opsets = [onnx.helper.make_opsetid("", opset_of(model))]
+    model.ir_version = max(model.ir_version, 10, onnx.helper.find_min_ir_version_for(opsets))
+    CheckValidity()(model)

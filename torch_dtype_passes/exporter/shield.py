@@ -1,14 +1,6 @@
-"""Shields a promoted program from four faults of plain ``torch.onnx.export``.
+"""Shields a promoted program from the faults of plain ``torch.onnx.export``.
 
-1. It rounds every Python float to float32. A float64 scalar becomes an integer over a power of
-   two, which are both exact and which its optimizer folds into the right constant.
-2. Its optimizer deletes ``x + 1e-9`` and ``x * 1.000001``, but only for a 0-dim constant. The
-   constant gets one dimension.
-3. It upcasts half reductions and ``abs``, and drops the cast back where that is a graph output. A
-   clone becomes the output instead.
-4. It forgets to broadcast the source of ``copy_``. The source is expanded first.
-
-`export` has none of these faults, and does not run this pass.
+Each function here names the one that it is for. `export` has none of them, and does not run this.
 """
 
 import math
@@ -16,15 +8,16 @@ import math
 import torch
 from torch import fx
 
-from ..compat.fakes import run_fake
 from ..compat.operators import is_composite
 from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, dtype_of, op_of, value_of
+from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.rewriter import Rewriter
 from ..rules.lattice import FLOATS, HALVES, convert_number
 from ..rules.schemas import CASTS, aten, functional_form, tensor_form
 from ..rules.table import RULES
+from .unsound_rules import keep_accumulation, keep_reshapes_around_matmul
 
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1}
 _UPCAST = {aten.abs, aten.absolute, aten.sum, aten.nansum, aten.prod, aten.amax, aten.amin}
@@ -45,18 +38,17 @@ def shield_from_stock_exporter(draft: Draft) -> None:
         for node in list(module.graph.nodes):
             _keep_small_operand(node, rewriter)
             _broadcast_copied_source(node, rewriter)
+            keep_accumulation(node, rewriter)
+            keep_reshapes_around_matmul(node, rewriter)
         for node in module.graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
             _build_exact_double(node, rewriter)
         rewriter.erase_unused()
+    mend_sizes(draft, through_tensors=False)
     _guard_outputs(draft)
 
 
-def _call(rewriter: Rewriter, before: fx.Node, op: torch.fx.node.Target, *args: object) -> fx.Node:
-    assert callable(op)
-    return rewriter.insert(before, op, args, {}, run_fake(op, value_of(args), {}))
-
-
 def _build_exact_double(node: fx.Node, rewriter: Rewriter) -> None:
+    """Stock rounds every Python float to float32, but folds an integer over a power of two."""
     number = node.args[0]
     if (
         dtype_of(node) != torch.float64
@@ -83,6 +75,7 @@ def _build_exact_double(node: fx.Node, rewriter: Rewriter) -> None:
 
 
 def _keep_small_operand(node: fx.Node, rewriter: Rewriter) -> None:
+    """Its optimizer deletes ``x + 1e-9`` and ``x * 1.000001``, but only for a 0-dim constant."""
     op = op_of(node)
     neutral = _NEUTRAL.get((functional_form(op) or op).overloadpacket) if op else None
     if op is None or neutral is None or dtype_of(node) not in FLOATS or not value_of(node).ndim:
@@ -94,7 +87,7 @@ def _keep_small_operand(node: fx.Node, rewriter: Rewriter) -> None:
         if form is not None and _may_pass_for(neutral, operand, rewriter.draft):
             if not isinstance(operand, fx.Node):
                 operand = rewriter.scalar(operand, value_of(node).dtype, "promotion", node)
-            arguments[name] = _call(rewriter, node, aten.unsqueeze.default, operand, 0)
+            arguments[name] = rewriter.call(node, aten.unsqueeze.default, operand, 0)
             rewriter.set_arguments(node, form, arguments)
 
 
@@ -115,6 +108,7 @@ def _may_pass_for(neutral: int, operand: object, draft: Draft) -> bool:
 
 
 def _broadcast_copied_source(copy: fx.Node, rewriter: Rewriter) -> None:
+    """Its translation of ``copy_`` forgets to broadcast."""
     if copy.target is not aten.copy_.default:
         return
     destination, source = copy.args[:2]
@@ -127,6 +121,7 @@ def _broadcast_copied_source(copy: fx.Node, rewriter: Rewriter) -> None:
 
 
 def _guard_outputs(draft: Draft) -> None:
+    """It upcasts half reductions and ``abs``, and drops the cast back if that is an output."""
     rewriter = Rewriter(draft, draft.root.graph)
     output = draft.root.graph.output_node()
     for node in output.all_input_nodes:

@@ -1,8 +1,9 @@
 """From an ExportedProgram to its first ONNX graph, or to a clear error."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,12 +14,15 @@ from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
 from ..errors import DtypeError
 from ..fx.nodes import all_nodes, origin_of
+from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.passes.promote import Policy
-from ..fx.promoting import promoted_draft
+from ..fx.passes.skip_empty_results import skip_empty_results
+from ..fx.program_draft import ProgramDraft
+from ..fx.promoting import promoted_draft, run_passes
 from ..onnx.graphs import TO_ONNX
 from ..origin import Origin
 from ..rules.lattice import name_of
-from .translations import TRANSLATIONS
+from .translations import COMPLEX_TRANSLATIONS, own_translations
 
 _ConversionError: Any = onnx_exporter.conversion_error()
 
@@ -35,20 +39,24 @@ def translate(
     The first run sees ops as the user wrote them. The second sees what the exporter's
     decompositions made of the rest, and applies ours that would only have slowed the retrace down.
     """
-    registry = onnx_exporter.onnx_registry(opset, TRANSLATIONS | dict(translations))
+    registry = onnx_exporter.onnx_registry(
+        opset, own_translations() | dict(translations), COMPLEX_TRANSLATIONS
+    )
     late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
     early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
     promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
     ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
     # A call that is still there was declined, say for being complex, and needs the stock one.
     ours -= {node.target for node in all_nodes(promoted.graph_module)} - late
-    decomposed = onnx_exporter.decompose_for_onnx(promoted, registry, keep=ours)
-    final = promoted_draft(decomposed, policy).finish()
+    with _explaining_failures(promoted):
+        draft = ProgramDraft(onnx_exporter.decompose_for_onnx(promoted, registry, keep=ours))
+    skip_empty_results(draft)
+    mend_sizes(draft, through_tensors=True)
+    run_passes(draft, policy)
+    final = draft.finish()
     _require_onnx_dtypes(final)
-    try:
+    with _explaining_failures(final):
         return onnx_exporter.translate_to_onnx(final, registry)
-    except _ConversionError as error:
-        raise _explained(error, final) from error
 
 
 def _require_onnx_dtypes(program: ExportedProgram) -> None:
@@ -62,14 +70,20 @@ def _require_onnx_dtypes(program: ExportedProgram) -> None:
                 )
 
 
-def _explained(error: BaseException, program: ExportedProgram) -> DtypeError:
-    """The exporter names the node only in its message, and the reason only in the last cause."""
-    name = re.search(r"translating node %(\w+)", str(error))
-    while error.__cause__ is not None:
-        error = error.__cause__
-    reason = " ".join(str(error).split()).rstrip(".")
-    problem = f"torch {torch.__version__} cannot translate it to ONNX ({reason})"
-    nodes = (node for node in all_nodes(program.graph_module) if name and node.name == name[1])
-    origin = next(map(origin_of, nodes), Origin("A graph's output"))
-    remedy = "Write it with other ops, or define it in decompositions= or custom_translation_table="
-    return _TranslationError.at(origin, problem, remedy)
+@contextlib.contextmanager
+def _explaining_failures(program: ExportedProgram) -> Iterator[None]:
+    """torch names the node only in its message, and the reason only in the last cause."""
+    try:
+        yield
+    except Exception as error:
+        named = re.search(r"(?:translating node|While executing) %(\w+)", str(error))
+        nodes = (n for n in all_nodes(program.graph_module) if named and n.name == named[1])
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
+        raise _TranslationError.at(
+            next(map(origin_of, nodes), Origin("An op")),
+            f"torch {torch.__version__} cannot translate it to ONNX ({reason})",
+            "Write it with other ops, or define it in decompositions= or custom_translation_table=",
+        ) from error

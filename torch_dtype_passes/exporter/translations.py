@@ -1,4 +1,4 @@
-"""Translations that `export` uses in place of the stock ones, which round or add casts."""
+"""Translations that `export` uses in place of the stock ones, which are wrong or add casts."""
 
 # The exporter reads these signatures: `int` or `float` makes an attribute, and `Any` an input.
 
@@ -10,7 +10,8 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18
 
-from ..onnx.graphs import TO_TORCH, DataType
+from ..compat.operators import TO_COPY
+from ..onnx.graphs import TO_ONNX, TO_TORCH, DataType
 from ..rules.lattice import FLOATS, INTEGRAL, convert_number
 from ..rules.schemas import aten
 
@@ -52,9 +53,73 @@ def _truth_reduction(reduce: Any) -> Callable[..., Any]:
     return translate
 
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+def _nonzero(self: Any) -> Any:
+    if len(self.shape):
+        return op.Transpose(op.NonZero(self), perm=[1, 0])
+    # A 0-dim tensor has no coordinates, but onnxruntime would give it one.
+    return op.Slice(op.Transpose(op.NonZero(op.Unsqueeze(self, [0])), perm=[1, 0]), [0], [0], [1])
+
+
+def _in_dtype(value: Any, dtype: DataType) -> Any:
+    if not isinstance(value, ir.Value):
+        return op.Constant(value=ir.tensor(np.array(value).astype(dtype.numpy())))
+    return value if value.dtype == dtype else op.Cast(value, to=dtype)
+
+
+def _quantized(x: Any, scale: Any, zero: Any, low: Any, high: Any, dtype: int, **axis: int) -> Any:
+    """Stock rounds the scale to the input's dtype, and forgets a range such as -127 to 127."""
+    code, single = DataType(dtype), DataType.FLOAT
+    codes = op.QuantizeLinear(
+        _in_dtype(x, single), _in_dtype(scale, single), _in_dtype(zero, code), **axis
+    )
+    is_whole_range = not code.is_integer() or (low, high) == (code.min, code.max)
+    return codes if is_whole_range else op.Clip(codes, _in_dtype(low, code), _in_dtype(high, code))
+
+
+def _quantize_per_tensor(x: Any, scale: float, zero: int, low: int, high: int, dtype: int) -> Any:
+    return _quantized(x, scale, zero, low, high, dtype)
+
+
+def _quantize_per_channel(
+    x: Any, scales: Any, zeros: Any, axis: int, low: int, high: int, dtype: int
+) -> Any:
+    return _quantized(x, scales, zeros, low, high, dtype, axis=axis)
+
+
+def _cast_complex(
+    self: Any,
+    dtype: int = -1,
+    layout: str = "",
+    device: str = "",
+    pin_memory: bool = False,
+    non_blocking: bool = False,
+    memory_format: str = "",
+) -> Any:
+    """ONNX holds a complex tensor as pairs of real numbers."""
+    if dtype == -1:
+        return op.Identity(self)
+    target = TO_TORCH[DataType(dtype)]
+    if target == torch.bool:
+        return op.ReduceMax(op.Cast(self, to=DataType.BOOL), [-1], keepdims=False)
+    kept = self if target.is_complex else op.Gather(self, 0, axis=-1)
+    return op.Cast(kept, to=TO_ONNX[target.to_real()])
+
+
+def own_translations() -> dict[Any, Callable[..., Any]]:
+    quantization = torch.ops.quantized_decomposed
+    if not hasattr(quantization, "quantize_per_tensor"):  # Defined only once a program imports it.
+        return _TRANSLATIONS
+    return _TRANSLATIONS | {
+        quantization.quantize_per_tensor.default: _quantize_per_tensor,
+        quantization.quantize_per_channel.default: _quantize_per_channel,
+    }
+
+
+COMPLEX_TRANSLATIONS = {TO_COPY: _cast_complex}
+_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,
+    aten.nonzero.default: _nonzero,
     torch.sym_sqrt: _sym_sqrt,
     **dict.fromkeys(
         (aten.any.default, aten.any.dim, aten.any.dims), _truth_reduction(op.ReduceMax)

@@ -21,7 +21,6 @@ from ..compat.onnx_exporter import default_opset
 from ..compat.operators import OpOverload
 from ..compat.tracing import fake_stand_in, noting, untraced
 from ..compat.trees import tree_map
-from ..decompositions.registry import decompositions_with
 from ..reasons import REASON_KEY
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
@@ -46,11 +45,14 @@ def decomposition_table(
     eager's dtype. Where an op translates well as it is, it returns ``NotImplemented``, which makes
     ``run_decompositions`` keep the op.
     """
-    policy = Policy.of(opmath, rules, decompositions)
-    entries = dict(decompositions_with(opset=default_opset()))
+    policy = Policy.of(opmath, rules, decompositions, default_opset(), for_onnx=False)
     # Backends fuse attention, so it stays whole until the opset is known.
-    del entries[aten.scaled_dot_product_attention.default]
-    policy = dataclasses.replace(policy, decompositions={**entries, **policy.decompositions})
+    entries = {
+        op: found
+        for op, found in policy.decompositions.items()
+        if op is not aten.scaled_dot_product_attention.default or not found[0].whole_from
+    }
+    policy = dataclasses.replace(policy, decompositions=entries)
     return {op: functools.partial(_decompose, op, policy) for op in policy.decompositions}
 
 

@@ -11,16 +11,19 @@ from ..compat.fakes import fake_like, trace
 from ..compat.operators import ASSERT_METADATA, TO_COPY
 from ..compat.symbols import expression
 from ..errors import DtypeError
-from ..reasons import REASON_KEY
+from ..reasons import REASON_KEY, Reason
 from ..rules.schemas import CASTS
-from .nodes import annotate, dtype_of, origin_of, value_of
+from .nodes import annotate, dtype_of, mutates, origin_of, value_of
 from .rewriter import Rewriter
 
 
 class Expander:
     """Traces a function once for each distinct call; a model's layers repeat their calls."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, tracer: Callable[..., fx.Graph] = trace, reason: Reason = "lowering"
+    ) -> None:
+        self._tracer, self._reason = tracer, reason
         self._templates: dict[Hashable, fx.Graph | None] = {}
 
     def expand(
@@ -33,10 +36,10 @@ class Expander:
     ) -> tuple[Any, list[fx.Node]]:
         """Inserts ``function(arguments)``. Returns its result, or None, and the new nodes."""
         inputs: list[fx.Node] = []
-        signature = fx.node.map_arg(arguments, lambda node: _describe(node, inputs))
-        key = (name, repr(signature))
+        fx.node.map_arg(arguments, inputs.append)
+        key = (name, describe_call(arguments))
         if key not in self._templates:
-            self._templates[key] = _trace(function, arguments, inputs, before)
+            self._templates[key] = _trace(self._tracer, function, arguments, inputs, before)
         template = self._templates[key]
         if template is None:
             return None, []
@@ -57,13 +60,18 @@ class Expander:
                 target, args, kwargs = TO_COPY, args[:1], {"dtype": dtype_of(node)}
             copies[node] = rewriter.insert(before, target, args, kwargs, node.meta.get("val"))
             if target is TO_COPY:
-                annotate(copies[node], REASON_KEY, "lowering")
+                annotate(copies[node], REASON_KEY, self._reason)
             created.append(copies[node])
+            rewriter.draft.has_mutation |= mutates(copies[node])
         return fx.node.map_arg(template.output_node().args[0], copies.__getitem__), created
 
 
-def _describe(node: fx.Node, inputs: list[fx.Node]) -> Any:
-    inputs.append(node)
+def describe_call(arguments: dict[str, Any]) -> str:
+    """The same for two calls that no op can tell apart on fake tensors."""
+    return repr(fx.node.map_arg(arguments, _describe))
+
+
+def _describe(node: fx.Node) -> Any:
     value = value_of(node)
     if isinstance(value, torch.Tensor):
         return (value.dtype, value.device, *map(expression, (*value.shape, *value.stride())))
@@ -71,6 +79,7 @@ def _describe(node: fx.Node, inputs: list[fx.Node]) -> Any:
 
 
 def _trace(
+    tracer: Callable[..., fx.Graph],
     function: Callable[[dict[str, Any]], Any],
     arguments: dict[str, Any],
     inputs: list[fx.Node],
@@ -83,7 +92,7 @@ def _trace(
 
     # Fresh tensors, because the tracer takes one tensor given twice for one input.
     values = [fake_like(v, v.dtype) if isinstance(v, torch.Tensor) else v for v in value_of(inputs)]
-    graph = trace(flat, values, [values, node.meta.get("val")])
+    graph = tracer(flat, values, [values, node.meta.get("val")])
     if graph.find_nodes(op="get_attr", sort=False):
         raise DtypeError.at(
             origin_of(node),

@@ -14,8 +14,8 @@ from ..rules.plan import plan_call
 from ..rules.rule import Rule
 from ..rules.schemas import written_arguments
 from ..rules.table import rules_with
-from .autocast import autocast_dtype
-from .nodes import arguments_of, op_of, require_program, subgraphs, value_of
+from .autocast import recorded_autocast
+from .nodes import arguments_of, op_of, require_program, subgraph_operands, subgraphs, value_of
 
 Dtypes = dict[fx.Node, Any]
 
@@ -75,7 +75,7 @@ def _infer_op(node: fx.Node, op: OpOverload, rule: Rule | None, dtypes: Dtypes) 
     is_tuple = isinstance(recorded, list | tuple)
     plan = plan_call(rule, fx.node.map_arg(arguments, stand_in), len(recorded) if is_tuple else 1)
     # Autocast leaves no trace in the graph but the dtype that was recorded.
-    if plan is None or autocast_dtype(node) is not None:
+    if plan is None or recorded_autocast(node) is not None:
         return _recorded(node)
     if not is_tuple:
         return plan.results[0] or _recorded(node)
@@ -86,12 +86,7 @@ def _infer_higher_order(
     module: fx.GraphModule, node: fx.Node, rules: Mapping[OpOverload, Rule], dtypes: Dtypes
 ) -> Any:
     bodies = subgraphs(module, node)
-    # A body takes the operands that follow the last body, in order.
-    leaves = tree_leaves(node.args)
-    last = max(
-        (i for i, leaf in enumerate(leaves) if getattr(leaf, "op", "") == "get_attr"), default=0
-    )
-    operands = [dtypes.get(leaf) for leaf in leaves[last + 1 :]]
+    operands = [dtypes.get(operand) for operand in subgraph_operands(node)]
     outputs: tuple[Any, ...] = ()
     for body in bodies:
         matches = len(operands) == len(body.graph.find_nodes(op="placeholder"))

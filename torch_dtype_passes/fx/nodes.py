@@ -92,10 +92,17 @@ def subgraphs(root: torch.nn.Module, node: fx.Node) -> list[fx.GraphModule]:
     return [module for module in found if isinstance(module, fx.GraphModule)]
 
 
+def subgraph_operands(node: fx.Node) -> list[Any]:
+    """What a higher-order op passes to its subgraphs: the arguments after the last of those."""
+    leaves = tree_leaves(node.args)
+    is_body = [getattr(leaf, "op", "") == "get_attr" and dtype_of(leaf) is None for leaf in leaves]
+    return leaves[max((i + 1 for i, found in enumerate(is_body) if found), default=0) :]
+
+
 def all_nodes(root: torch.nn.Module) -> Iterator[fx.Node]:
     for module in root.modules():
-        if isinstance(module, fx.GraphModule):
-            yield from module.graph.nodes
+        if isinstance(graph := getattr(module, "graph", None), fx.Graph):
+            yield from graph.nodes
 
 
 def mutates(node: fx.Node) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ..rules.table import RULES
+from .autocast import current_state
 from .draft import Draft
 from .nodes import all_nodes, dtype_of, op_of, origin_of
 from .passes.promote import Policy, promote
@@ -27,7 +28,7 @@ def promoted_draft(exported: ExportedProgram, policy: Policy) -> ProgramDraft:
 
 
 def warn_about_ambient_autocast(promoted: torch.nn.Module) -> None:
-    if not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+    if not current_state():
         return
     for node in all_nodes(promoted):
         op = op_of(node)

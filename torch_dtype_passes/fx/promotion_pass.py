@@ -12,6 +12,7 @@ from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
+from .autocast import note_current_state
 from .draft import Draft
 from .passes.promote import Policy
 from .promoting import run_passes, warn_about_ambient_autocast
@@ -52,10 +53,12 @@ class PromoteTypes(PassBase):
             )
 
     def call(self, graph_module: fx.GraphModule) -> PassResult:
-        policy = Policy.of(*self._options)
+        policy = Policy.of(*self._options, for_onnx=False)
         with graph_work():
             is_dynamo = is_dynamo_graph(graph_module)
             draft = Draft.of_module(as_aten_graph(graph_module) if is_dynamo else graph_module)
+            if is_dynamo:
+                note_current_state(draft.root)
             before = _text(draft)
             run_passes(draft, policy)
             modified = _text(draft) != before

@@ -25,6 +25,10 @@ class Rewriter(Editor):
         super().__init__(draft, graph)
         self.scalar = Scalars(self).tensor
 
+    def call(self, before: fx.Node, op: OpOverload, *args: Any) -> fx.Node:
+        """A new node, whose value comes from running the op on fake tensors."""
+        return self.insert(before, op, args, {}, run_fake(op, value_of(args), {}))
+
     def convert_operands(self, node: fx.Node, plan: Plan) -> dict[str, Any]:
         """The node's arguments, with operands in the plan's compute dtype and indices in int64."""
         arguments = arguments_of(node)

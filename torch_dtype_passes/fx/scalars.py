@@ -1,5 +1,6 @@
 """Python and symbolic numbers as 0-dim tensors."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import fx
 
 from ..compat.fakes import fake_like
 from ..compat.operators import ITEM
+from ..compat.symbols import is_never_negative
+from ..compat.trees import tree_leaves
 from ..reasons import REASON_KEY, Reason
 from ..rules.schemas import aten
 from .editor import Editor
@@ -18,12 +21,27 @@ SIZE_ARITHMETIC = {
     operator.sub: aten.sub.Tensor,
     operator.mul: aten.mul.Tensor,
     operator.truediv: aten.div.Tensor,
+    operator.floordiv: aten.floor_divide.default,
+    operator.mod: aten.remainder.Tensor,
+    operator.abs: aten.abs.default,
     operator.pow: aten.pow.Tensor_Tensor,
     operator.neg: aten.neg.default,
     torch.sym_sqrt: aten.sqrt.default,
     torch.sym_max: aten.maximum.default,
     torch.sym_min: aten.minimum.default,
 }
+
+
+def _may_cancel(number: Any) -> bool:
+    """Whether float32 could be off by more than its last digits, as in ``n / 3 - n // 3``."""
+    if not isinstance(number, fx.Node) or not isinstance(value_of(number), torch.SymFloat):
+        return False
+    if number.target in (operator.add, operator.sub, operator.floordiv, operator.mod):
+        return (
+            not all(map(is_never_negative, value_of(number.args)))
+            or number.target is not operator.add
+        )
+    return any(map(_may_cancel, number.args))
 
 
 class Scalars:
@@ -57,7 +75,8 @@ class Scalars:
         self, number: fx.Node, dtype: torch.dtype, reason: Reason, before: fx.Node
     ) -> fx.Node:
         """Redoes arithmetic on sizes with tensors: the exporter would do it all in float32."""
-        wide = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+        needs_double = dtype in (torch.float64, torch.complex128) or _may_cancel(number)
+        wide = torch.float64 if needs_double else torch.float32
         if number.target is torch.sym_float:
             return self.tensor(number.args[0], dtype, reason, before)
         if number.target in (aten.item.default, ITEM) and not self._editor.draft.has_mutation:
@@ -73,5 +92,6 @@ class Scalars:
 
     @staticmethod
     def _a_tensor_near(node: fx.Node) -> torch.Tensor:
-        value = node.meta["val"]
-        return value[0] if isinstance(value, list | tuple) else value
+        """A new scalar takes its device and its fake mode."""
+        values = (tree_leaves(n.meta.get("val")) for n in itertools.chain([node], node.graph.nodes))
+        return next(v for leaves in values for v in leaves if isinstance(v, torch.Tensor))

@@ -23,6 +23,8 @@ class Backend:
     name: ClassVar[str] = "onnx"
     # For an op whose kernel gives wrong answers: what mends such a node.
     workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = {}
+    # For an op that it lacks in every dtype: how to write it with those that it has.
+    rewrites: ClassVar[Mapping[str, Callable[..., ir.Value]]] = {}
 
     opset: int
     unsupported_dtypes: Collection[DataType] = ()
@@ -39,11 +41,8 @@ class Backend:
         return True
 
     def runs(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        key: tuple[Any, ...] = (
-            node.op_type,
-            node.attributes.get_string("reduction"),
-            *binding.items(),
-        )
+        modes = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.STRING)
+        key: tuple[Any, ...] = (node.op_type, *modes, *binding.items())
         if signature.schema.has_context_dependent_function:  # type: ignore[attr-defined]
             key += (len(node.inputs), str(dict(node.attributes)))
         if key not in self._answers:

@@ -1,7 +1,7 @@
 """Small reads and edits on onnx-ir graphs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,11 @@ def is_weight(value: ir.Value) -> bool:
 
 
 def new_node(
-    op_type: str, inputs: list[ir.Value], like: ir.Node, dtype: DataType, **attributes: Any
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    like: ir.Node,
+    dtype: DataType,
+    **attributes: Any,
 ) -> ir.Node:
     """A node with one output, attributed to the same source as ``like``. Not yet in a graph."""
     node = ir.node(op_type, inputs, attributes, metadata_props=dict(like.metadata_props))

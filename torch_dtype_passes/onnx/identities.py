@@ -26,16 +26,16 @@ class Builder:
         self.node, self.dtype = node, dtype
         self.emitted: list[ir.Node] = []
 
-    def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        inputs = [
-            o
-            if isinstance(o, ir.Value)
-            else new_constant(np.array(o, self.dtype.numpy()), self.node)
-            for o in operands
-        ]
-        dtype = DataType.BOOL if op_type in ("Equal", "Less", "Greater") else self.dtype
-        self.emitted.append(new_node(op_type, inputs, self.node, dtype, **attributes))
+    def __call__(
+        self, op_type: str, *operands: Any, to_dtype: DataType | None = None, **attributes: Any
+    ) -> ir.Value:
+        inputs = [o if isinstance(o, ir.Value | None) else self.constant(o) for o in operands]
+        dtype = DataType.BOOL if op_type in ("Equal", "Less", "Greater", "Not") else self.dtype
+        self.emitted.append(new_node(op_type, inputs, self.node, to_dtype or dtype, **attributes))
         return insert_before(self.node, self.emitted[-1])
+
+    def constant(self, numbers: Any, dtype: DataType | None = None) -> ir.Value:
+        return new_constant(np.array(numbers, (dtype or self.dtype).numpy()), self.node)
 
 
 def _clip(
@@ -79,6 +79,7 @@ _FOR_ALL: dict[str, Rewrite] = {
     "Relu": lambda op, x: op("Max", x, 0),
     "Clip": _clip,
     "Neg": lambda op, x: op("Sub", 0, x),
+    "NonZero": lambda op, x: op("NonZero", op("Not", op("Equal", x, 0)), to_dtype=DataType.INT64),
 }
 _FOR_INTEGERS: dict[str, Rewrite] = {
     "Floor": _unchanged,

@@ -56,15 +56,18 @@ _ROWS: list[tuple[Rule, str]] = [
         arctanh cos cosh sin sinh tan tanh deg2rad rad2deg digamma erf erfinv exp exp2 expm1
         i0 lgamma log log10 log1p log2 logit mvlgamma polygamma reciprocal rsqrt sigmoid sqrt xlogy
         special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
-        special_digamma special_entr special_erf special_erfcx special_erfinv
+        special_digamma special_entr special_erf special_erfinv
         special_exp2 special_expit special_expm1 special_gammaln special_i0 special_i0e special_i1
-        special_i1e special_log1p special_log_ndtr special_logit special_modified_bessel_i0
+        special_i1e special_log1p special_logit special_modified_bessel_i0
         special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
         special_multigammaln special_ndtr special_ndtri special_polygamma special_psi
         special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
         special_spherical_bessel_j0 special_xlog1py special_xlogy special_zeta""",
     ),
-    (Rule(_X, "int_to_float", hazard="cancellation"), "sinc special_sinc erfc special_erfc"),
+    (
+        Rule(_X, "int_to_float", hazard="cancellation"),
+        "sinc special_sinc erfc special_erfc special_erfcx special_log_ndtr",
+    ),
     (
         Rule(("x", "n"), "int_to_float"),
         f"""{_POLYNOMIALS} special_hermite_polynomial_h special_hermite_polynomial_he
@@ -137,12 +140,12 @@ _ROWS: list[tuple[Rule, str]] = [
         "poisson_nll_loss margin_ranking_loss",
     ),
     (Rule(_X, followers=("weight",), indices=("target",)), "nll_loss nll_loss_nd nll_loss_forward"),
-    (Rule(_X, followers=("weight",)), "cross_entropy_loss"),
+    (Rule(_X, followers=("weight",), variant=variants.cross_entropy), "cross_entropy_loss"),
     # Reductions and scans
     (Rule(_X, "int_to_long"), "sum nansum prod cumsum cumprod trace"),
     (Rule(_X, unrounded=("self",)), "mean nanmean"),
     (Rule(_X, "int_to_float"), "logsumexp special_logsumexp"),
-    (Rule(_X, "int_to_float", hazard="overflow"), "logcumsumexp"),
+    (Rule(_X, "int_to_float", hazard="cancellation"), "logcumsumexp"),
     (Rule(_X, work="exact"), "amax amin aminmax max.default min.default median.default"),
     (
         Rule(_X, results=("same", "int64"), work="exact"),
@@ -170,7 +173,7 @@ _ROWS: list[tuple[Rule, str]] = [
         "instance_norm batch_norm native_batch_norm",
     ),
     (
-        Rule(_AFFINE, results=("first", "recorded"), hazard="overflow"),
+        Rule(_AFFINE, results=("first", "recorded"), hazard="cancellation"),
         "_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional",
     ),
     (Rule(_AFFINE, results=("first",), hazard="overflow"), "rms_norm"),
@@ -182,14 +185,16 @@ _ROWS: list[tuple[Rule, str]] = [
         conv_transpose2d conv_transpose3d""",
     ),
     (Rule(("query", "key", "value"), work="contraction"), "scaled_dot_product_attention"),
+    (Rule(_X, "none", ("int32",), work="contraction"), "_int_mm"),
+    (Rule(_X, followers=("scales",), work="contraction"), "_weight_int8pack_mm"),
     (Rule(_MATRICES), "outer ger addr kron cross linalg_cross"),
     # Pooling and resampling
     (
         Rule((*_X, "grid")),
         """avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
         adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_linear1d
-        upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d grid_sampler grid_sampler_2d
-        col2im""",
+        upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
+        _upsample_bicubic2d_aa grid_sampler grid_sampler_2d col2im""",
     ),
     # Joining
     (
@@ -211,10 +216,11 @@ _ROWS: list[tuple[Rule, str]] = [
     ),
     (Rule(_X, indices=("indices",), work="exact"), "take_along_dim"),
     (
-        Rule(_X, followers=("src", "source"), indices=("index",)),
+        Rule(_X, followers=("src", "source"), indices=("index",), variant=variants.scatter),
         "scatter_add scatter_reduce index_add index_reduce",
     ),
     (Rule(("weight",), work="exact"), "embedding"),
+    (Rule(("weight",), "none", ("same", "recorded")), "embedding_bag"),
     # Moving values
     (
         Rule(_X, work="exact"),
@@ -229,16 +235,22 @@ _ROWS: list[tuple[Rule, str]] = [
         feature_dropout max_pool1d max_pool2d max_pool3d upsample_nearest1d upsample_nearest2d
         upsample_nearest3d""",
     ),
+    # Drawing random numbers
+    (Rule(("mean", "std")), "normal.float_Tensor normal.Tensor_Tensor"),
+    (Rule(_X, "none", work="exact"), "bernoulli.default bernoulli.Tensor"),
+    (Rule(_X, "none", ("same", "bool"), work="exact"), "native_dropout"),
+    (Rule(_X, "none", ("int64",), work="exact"), "multinomial"),
     # Conversions and factories: the dtype argument, or else the operands' dtype
     (
         Rule(_X, "none", work="exact"),
-        """_to_copy to empty_like zeros_like ones_like full_like rand_like randn_like new_empty
-        new_zeros new_ones new_full""",
+        """_to_copy to view.dtype empty_like zeros_like ones_like full_like rand_like randn_like
+        new_empty new_zeros new_ones new_full""",
     ),
     (Rule(("other",), "none", work="exact"), "to.other type_as"),
     (
         Rule((), "none", work="exact"),
-        "empty zeros ones full scalar_tensor arange linspace eye rand randn",
+        """empty zeros ones full scalar_tensor arange linspace eye rand randn hann_window.default
+        hamming_window.default blackman_window.default""",
     ),
 ]
 

@@ -39,6 +39,17 @@ def lerp(rule: Rule, arguments: Arguments) -> Rule:
     return replace(rule, operands=("self", "end"), followers=("weight",))
 
 
+def cross_entropy(rule: Rule, arguments: Arguments) -> Rule:
+    """Class probabilities promote with the logits, where class indices do not."""
+    is_soft = arguments["target"].is_floating_point()
+    return replace(rule, operands=("self", "target", "weight"), followers=()) if is_soft else rule
+
+
+def scatter(rule: Rule, arguments: Arguments) -> Rule:
+    """A mean has a sum and a count, which half cannot hold for long."""
+    return replace(rule, hazard="cancellation") if arguments.get("reduce") == "mean" else rule
+
+
 def search(rule: Rule, arguments: Arguments) -> Rule:
     return replace(rule, results=("int32",)) if arguments.get("out_int32") else rule
 

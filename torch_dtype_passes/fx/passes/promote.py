@@ -21,7 +21,12 @@ from torch import fx
 from ...compat.operators import ASSERT_METADATA, OpOverload
 from ...compat.trees import tree_leaves
 from ...decompositions.attention import narrow_mask, zero_drowned_queries
-from ...decompositions.registry import Decomposition, Decompositions, decompositions_with
+from ...decompositions.registry import (
+    NOT_FLOAT32,
+    Decomposition,
+    Decompositions,
+    decompositions_with,
+)
 from ...errors import DtypeError
 from ...reasons import REASON_KEY
 from ...rules.lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
@@ -77,13 +82,25 @@ class Policy:
         rules: Mapping[OpOverload, Rule] | None,
         decompositions: Mapping[OpOverload, Callable[..., Any]] | None,
         opset: int | None = None,
+        for_onnx: bool = True,
     ) -> "Policy":
         """From the arguments that the public functions share."""
-        return cls(Selection(opmath), rules_with(rules), decompositions_with(decompositions, opset))
+        return cls(
+            Selection(opmath),
+            rules_with(rules),
+            decompositions_with(decompositions, opset, for_onnx),
+        )
 
 
 def promote(draft: Draft, policy: Policy) -> None:
     _Promoter(draft, draft.root, policy, Expander(), inherited=False).run()
+
+
+def _state_default_dtype(node: fx.Node, op: OpOverload, rule: Rule | None) -> None:
+    """A factory without ``dtype=`` took the default one, which the exporter takes for float32."""
+    is_factory = rule is not None and not rule.operands and "dtype" in parameters(op)
+    if is_factory and dtype_of(node) in NOT_FLOAT32 and arguments_of(node).get("dtype") is None:
+        node.update_kwarg("dtype", dtype_of(node))
 
 
 class _Promoter:
@@ -153,6 +170,7 @@ class _Promoter:
                 self.rewriter.remember_cast(node)
 
     def _visit_functional(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
+        _state_default_dtype(node, op, self.policy.rules.get(op))
         plan = self._plan(node, op, in_module)
         if plan is not None:
             self.rewriter.run_in(node, plan)
@@ -230,7 +248,8 @@ class _Promoter:
         self, node: fx.Node, op: OpOverload, plan: Plan | None
     ) -> Decomposition | None:
         candidates = self.policy.decompositions.get(op)
-        if not candidates:
+        # A copy in place of a view would not see later writes. `export` retraces those away first.
+        if not candidates or (op.is_view and self.draft.has_mutation):
             return None
         arguments = values_of(arguments_of(node))
         dtype = plan.compute if plan else None
@@ -240,7 +259,14 @@ class _Promoter:
 
     def _decompose(self, node: fx.Node, op: OpOverload, decomposition: Decomposition) -> None:
         self.expanding.append(decomposition)
-        result = self._expand(node, op, functools.partial(decomposition, op), arguments_of(node))
+        try:
+            result = self._expand(
+                node, op, functools.partial(decomposition, op), arguments_of(node)
+            )
+        except NotImplementedError as error:
+            raise DtypeError.at(
+                origin_of(node), str(error), "Write it with other ops or dtypes"
+            ) from error
         self.expanding.pop()
         if result is None:
             return

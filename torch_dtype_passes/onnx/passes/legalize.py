@@ -92,7 +92,7 @@ def _plan_graph(graph: ir.Graph, backend: Backend) -> dict[ir.Node, Binding]:
             continue
         if binding := find_widening(node, signature, backend):
             plans[node] = binding
-        elif rewrite := rewrite_for(node):
+        elif rewrite := backend.rewrites.get(node.op_type) or rewrite_for(node):
             pending.extend(apply_rewrite(node, rewrite))
         else:
             narrowed = find_narrowing(node, signature, backend)
@@ -112,7 +112,10 @@ def _refusal(
         f"at opset {backend.opset}"
     )
     if narrowed is None:
-        return DtypeError.at(origin_of(node), problem, "Choose another target or opset_version")
+        others = [dataclasses.replace(backend, opset=n) for n in range(NEWEST_OPSET, 17, -1)]
+        opset = _opset_that_runs(node, binding, others)
+        remedy = f"Pass opset_version={opset}" if opset else "Write it with other ops or dtypes"
+        return DtypeError.at(origin_of(node), problem, f"{remedy}, or choose another target")
     narrow = next(name_of(dtype) for name, dtype in narrowed.items() if dtype != binding[name])
     remedy = (
         f"To run it in {narrow}, pass target=Target({base!r}, allow_narrowing=True) "

@@ -60,10 +60,6 @@ def _infer_graph(graph: ir.Graph, opset: int) -> None:
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes["to"] = ir.AttrInt64("to", int(dtype))
-        filler = node.attributes.get_tensor("value") if is_op(node, "ConstantOfShape") else None
-        if filler is not None and not len(filler.shape):
-            # It must have one dimension, which torch 2.9's group norm forgets.
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(filler.numpy().reshape(1)))
         if signature := signature_of(node, opset):
             _infer_node(node, signature)
 

@@ -1,0 +1,127 @@
+"""For the nodes that onnxruntime's CPU provider accepts and then gets wrong."""
+
+import onnx_ir as ir
+
+from ..onnx.graphs import (
+    DataType,
+    cast_before,
+    cast_result,
+    constant_of,
+    is_lossless,
+    is_op,
+    operand,
+    values_read,
+)
+from ..onnx.identities import Builder, apply_rewrite
+
+# These mark what is mended already, since `legalize` may run twice.
+_PART_KEY = "pkg.torch_dtype_passes.exact_sum"
+_SCALED_KEY = "pkg.torch_dtype_passes.exact_scale"
+
+
+def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
+    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
+    op.node.metadata_props[_PART_KEY] = "1"  # New nodes inherit it.
+    low = op("Mod", x, 2**32)
+    high = op("Div", op("Sub", x, low), 2**32)
+    sums = [op("ReduceSum", part, *axes, **options) for part in (low, high)]
+    return op("Add", sums[0], op("Mul", sums[1], 2**32))
+
+
+def sum_exactly(node: ir.Node) -> None:
+    """onnxruntime adds integers in float64, which drops digits past 2**53 and does not wrap.
+
+    Sums of 32-bit values stay exact, so an int64 one is made of two of those.
+    """
+    dtype = operand(node).dtype
+    if _PART_KEY in node.metadata_props or dtype not in (DataType.INT32, DataType.INT64):
+        return
+    if dtype == DataType.INT32:
+        node.replace_input_with(0, cast_before(node, operand(node), DataType.INT64, "target"))
+        cast_result(node.outputs[0], DataType.INT64, "target")
+    source = operand(node).producer()
+    if source and is_op(source, "Cast") and is_lossless(operand(source).dtype, DataType.INT32):
+        return
+    apply_rewrite(node, _sum_in_two_parts)
+
+
+def hide_batch_transposes(matmul: ir.Node) -> None:
+    """A default session crashes on Transpose, Cast, MatMul if it starts to fuse them and cannot.
+
+    That takes a Transpose that moves the first axis behind the batch axes, as after a `batch_first`
+    GRU, and operands of two ranks. For float16, the session adds the Cast itself.
+    """
+    ranks = {None if value.shape is None else len(value.shape) for value in values_read(matmul)}
+    for index in (0, 1) if len(ranks) == 2 or None in ranks else ():
+        value = operand(matmul, index)
+        producer = value.producer()
+        is_cast = producer is not None and is_op(producer, "Cast")
+        transpose = operand(producer).producer() if producer and is_cast else producer
+        if (
+            transpose is None
+            or not is_op(transpose, "Transpose")
+            or not (is_cast or value.dtype == DataType.FLOAT16)
+        ):
+            continue
+        order = list(transpose.attributes.get_ints("perm", ()))
+        if len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)):
+            op = Builder(matmul)
+            same = op("Reshape", value, op.constant([0] * len(order), DataType.INT64))
+            same.shape = value.shape
+            matmul.replace_input_with(index, same)
+
+
+def mend_fourier_transform(node: ir.Node) -> None:
+    dtype = operand(node).dtype
+    if dtype == DataType.FLOAT and not _is_power_of_two(_transform_length(node)):
+        # In float32, its method for such lengths loses two or three digits.
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype == DataType.FLOAT:
+                node.replace_input_with(index, cast_before(node, value, DataType.DOUBLE, "target"))
+        node.metadata_props[_SCALED_KEY] = "1"  # Its scale is good enough for float32.
+        cast_result(node.outputs[0], DataType.DOUBLE, "target")
+    elif (
+        dtype == DataType.DOUBLE
+        and node.attributes.get_int("inverse")
+        and _SCALED_KEY not in node.metadata_props
+    ):
+        node.metadata_props[_SCALED_KEY] = "1"
+        apply_rewrite(node, _with_exact_scale)
+
+
+def _is_power_of_two(length: int | None) -> bool:
+    return length is not None and length.bit_count() == 1
+
+
+def _number(node: ir.Node, index: int) -> int | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    tensor = None if value is None else constant_of(value)
+    return None if tensor is None else int(tensor.numpy().item())
+
+
+def _axis(node: ir.Node) -> int:
+    given = _number(node, 2)
+    return node.attributes.get_int("axis", -2 if given is None else given)
+
+
+def _transform_length(node: ir.Node) -> int | None:
+    if node.op_type == "STFT":
+        return _number(node, 3)
+    if len(node.inputs) > 1 and node.inputs[1] is not None:
+        return _number(node, 1)
+    shape = operand(node).shape
+    length = None if shape is None else shape[_axis(node)]
+    return length if isinstance(length, int) else None
+
+
+def _with_exact_scale(op: Builder, *operands: ir.Value | None) -> ir.Value:
+    """It scales an inverse by ``1 / length`` in float32. Transforming a lone 1 shows that scale."""
+    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
+    result = op("DFT", *operands, **options)
+    sizes = op("Shape", result, to_dtype=DataType.INT64)
+    length = op(
+        "Gather", sizes, op.constant(_axis(op.node), DataType.INT64), to_dtype=DataType.INT64
+    )
+    scales = op("DFT", [[[1, 0]]], length, inverse=1)
+    scale = op("ReduceMax", scales, keepdims=0)
+    return op("Div", result, op("Mul", scale, cast_before(op.node, length, op.dtype, "target")))

@@ -1,0 +1,78 @@
+"""Corrects the attributes with which the exporter's nodes are invalid, or mean something else."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+import torch
+
+from ..graphs import TO_TORCH, DataType, operand
+
+
+def _filler_has_one_dimension(node: ir.Node) -> None:
+    # torch 2.9's group norm gives it none.
+    filler = node.attributes.get_tensor("value")
+    if filler is not None and not len(filler.shape):
+        node.attributes.add(ir.AttrTensor("value", ir.tensor(filler.numpy().reshape(1))))
+
+
+def _float8_overflows_as_in_eager(node: ir.Node) -> None:
+    """ONNX clips to the largest number by default. Eager gives inf or NaN in most float8 dtypes."""
+    target = DataType(node.attributes["to"].as_int())
+    if (
+        target.name.startswith("FLOAT8E")
+        and target != DataType.FLOAT8E8M0
+        and "saturate" not in node.attributes
+    ):
+        clips = torch.tensor(1e9, device="cpu").to(TO_TORCH[target]).float().isfinite()
+        node.attributes.add(ir.AttrInt64("saturate", int(clips)))
+
+
+def _noise_names_its_dtype(node: ir.Node) -> None:
+    """So that `Legalize` can choose another."""
+    if "dtype" not in node.attributes and (dtype := node.outputs[0].dtype or operand(node).dtype):
+        node.attributes.add(ir.AttrInt64("dtype", int(dtype)))
+
+
+def _no_window_starts_in_the_padding(node: ir.Node) -> None:
+    """With ``ceil_mode``, eager drops such a last window. ONNX counts it before opset 22."""
+    source, result, attributes = operand(node).shape, node.outputs[0].shape, node.attributes
+    if not attributes.get_int("ceil_mode") or source is None or result is None:
+        return
+    kernel = attributes["kernel_shape"].as_ints()
+    rank = len(kernel)
+    strides, dilations = (
+        attributes.get_ints(name, [1] * rank) for name in ("strides", "dilations")
+    )
+    pads = list(attributes.get_ints("pads", [0] * 2 * rank))
+    spares = []  # How much of each padded axis lies behind its last window.
+    for axis, (size, count) in enumerate(zip(source[2:], result[2:], strict=True)):
+        if not isinstance(size, int) or not isinstance(count, int):
+            return
+        reach = (count - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1
+        spares.append(pads[axis] + size + pads[rank + axis] - reach)
+    if max(spares) > 0 <= min(spares):
+        attributes.add(ir.AttrInt64("ceil_mode", 0))
+    elif max(spares) > 0:
+        ends = (max(end - max(spare, 0), 0) for end, spare in zip(pads[rank:], spares, strict=True))
+        attributes.add(ir.AttrInt64s("pads", [*pads[:rank], *ends]))
+
+
+_MENDS: dict[str, Callable[[ir.Node], None]] = {
+    "AveragePool": _no_window_starts_in_the_padding,
+    "Cast": _float8_overflows_as_in_eager,
+    "ConstantOfShape": _filler_has_one_dimension,
+    "MaxPool": _no_window_starts_in_the_padding,
+    "RandomNormalLike": _noise_names_its_dtype,
+    "RandomUniformLike": _noise_names_its_dtype,
+}
+
+
+class MendAttributes(ir.passes.InPlacePass):
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = False
+        for node in model.graph.all_nodes():
+            if node.domain == "" and node.op_type in _MENDS:
+                before = list(node.attributes.values())
+                _MENDS[node.op_type](node)
+                modified |= list(node.attributes.values()) != before
+        return ir.passes.PassResult(model, modified)
