@@ -9,21 +9,17 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 
 def cache_export_setup():
-    """Each export rebuilds two tables that change only when an op is defined."""
+    """Each export rebuilds the same translation registry, and lists the same ops 54 times."""
 
-    def op_count():
-        return len(torch._C._dispatch_get_all_op_names())
-
-    def cached(function):
-        remembered = functools.cache(lambda _, *args: function(*args))
-        return lambda *args: remembered(op_count(), *args)
-
-    stock_registry = cached(ONNXRegistry.from_torchlib)
+    stock_registry = functools.cache(lambda opset, _ops: build_registry(opset))
+    build_registry = ONNXRegistry.from_torchlib
 
     def from_torchlib(opset_version=18):
-        registry = copy.copy(stock_registry(opset_version))  # An export adds its own translations.
+        # It holds only the ops that exist, and an export adds its own translations to it.
+        ops = len(torch._C._dispatch_get_all_op_names())
+        registry = copy.copy(stock_registry(opset_version, ops))
         registry.functions = {op: list(found) for op, found in registry.functions.items()}
         return registry
 
     ONNXRegistry.from_torchlib = staticmethod(from_torchlib)
-    utils._materialize_cpp_cia_ops = cached(utils._materialize_cpp_cia_ops)
+    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)

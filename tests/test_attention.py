@@ -59,6 +59,13 @@ def test_a_float32_mask_through_the_drop_in_path(dtype):
     check_drop_in(attention, *heads(dtype), masks(dtype)[2])
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_a_causal_mask_is_finite(dtype):
+    program = check_export(lambda *qkv: attention(*qkv, is_causal=True), *heads(dtype))
+    constants = [value.const_value.numpy() for value in program.model.graph.initializers.values()]
+    assert min(float(constant.min()) for constant in constants) == torch.finfo(dtype).min
+
+
 def test_dynamic_causal_attention_has_no_cast():
     args = [tensor[0, 0] for tensor in heads(torch.float16)]
     program = check_export(

@@ -123,5 +123,22 @@ def test_conv_and_batch_norm_survive_the_optimizer(check, dtype):
     )
 
 
+@pytest.mark.parametrize("check", [check_export, check_drop_in])
+def test_casts_that_no_recorded_dtype_shows(check):
+    @torch.autocast("cpu", dtype=torch.float16)
+    def function(x, weight):
+        y = F.conv2d(x, weight)
+        return torch.fft.rfft2(y, norm="ortho").abs().half(), F.pad(
+            y, (1, 1, 1, 1), "reflect"
+        ).half()
+
+    check(function, torch.randn(1, 2, 4, 4), torch.randn(2, 2, 1, 1))
+
+
+def test_reflection_padding_gives_float32():
+    padded = torch.autocast("cpu", dtype=torch.float16)(lambda x: F.pad(x, (1,) * 4, "reflect"))
+    assert casts(check_export(padded, randn(1, 2, 4, 4))) == ["autocast"]
+
+
 def test_linear_and_layer_norm():
     check_export(under_autocast(nn.Linear(8, 8), nn.LayerNorm(8)), torch.randn(2, 8))

@@ -12,8 +12,10 @@ from helpers import (
     check_export,
     exported,
     ints,
+    op_types,
     randn,
 )
+from onnxscript import opset18
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -121,6 +123,30 @@ def test_each_opset(opset):
             function, randn(1, 2, 4, 4, dtype=dtype), keep, opset_version=opset, target=target
         )
         assert program.model.opset_imports[""] == opset
+        assert program.model.ir_version == {23: 11, 24: 12, 25: 13}.get(opset, 10)
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_an_opset_that_cannot_be_reached_is_a_warning(opset):
+    with pytest.warns(UserWarning, match=f"converted to opset {opset}, and has opset 18") as caught:
+        tdp.export(Function(lambda x: x.mean(1)), (X,), opset_version=opset)
+    assert caught[-1].filename == __file__
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_batch_norm_is_folded_in_every_dtype(dtype):
+    layers = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 3)
+    model = nn.Sequential(*layers, nn.BatchNorm1d(3))
+    model(torch.randn(8, 3, 3, 3) + 1)  # Gives the norms statistics.
+    program = check_export(model.to(dtype), randn(2, 3, 3, 3, dtype=dtype), target="onnx")
+    assert [op for op in op_types(program) if op != "Cast"] == ["Conv", "Reshape", "Gemm"]
+
+
+def test_an_invalid_translation_is_refused_and_no_file_is_written(tmp_path):
+    table = {torch.ops.aten.neg.default: lambda x: opset18.Transpose(x)}
+    with pytest.raises(tdp.DtypeError, match=r"aten\.neg.*helpers\.py.*invalid.*differ"):
+        tdp.export(Function(torch.neg), (X,), tmp_path / "m.onnx", custom_translation_table=table)
+    assert not list(tmp_path.iterdir())
 
 
 def test_unusual_outputs():

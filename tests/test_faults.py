@@ -387,10 +387,11 @@ def test_the_drop_in_path_keeps_an_epsilon_on_a_0_dim_tensor():
     check_drop_in(lambda x: x / (x + 1e-9), torch.zeros(()))
 
 
-@pytest.mark.xfail(reason="onnxruntime multiplies integers along a dynamic axis in float64.")
 def test_an_overflowing_integer_product_along_a_dynamic_axis():
     args = (ints(2**40 + 1, 2**40 + 3),)
-    check_export(torch.prod, *args, dynamic_shapes=first_axis_dynamic(args))
+    program = check_export(torch.prod, *args, dynamic_shapes=first_axis_dynamic(args))
+    for other in (torch.arange(1, 80, 2), ints()):
+        assert_right(program, other.prod(), (other,))
 
 
 @pytest.mark.xfail(OLDEST_TORCH, raises=tdp.DtypeError, reason="torch 2.9 cannot translate loops.")

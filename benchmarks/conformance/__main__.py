@@ -102,13 +102,14 @@ def summarize(records, paths, console):
         counts = collections.Counter(record["verdicts"][path][0] for record in judged)
         table.add_row(path, *(str(counts[stage]) for stage in STAGES))
     for record in judged:
-        for path in paths[1:]:
+        for path in (path for path in paths if path != "stock"):
             stage, detail = record["verdicts"][path]
             if stage != "pass":
-                note = " (stock passes)" * (record["verdicts"]["stock"][0] == "pass")
+                note = " (stock passes)" * (record["verdicts"].get("stock", [""])[0] == "pass")
                 print(f"#{record['index']} {path} {stage}{note}: {record['call']}: {detail}")
     console.print(table)
-    return any(record["verdicts"]["export"][0] not in ("pass", "refused") for record in judged)
+    failures = [r["verdicts"] for r in judged if r["verdicts"]["export"][0] != "pass"]
+    return any(v["export"][0] != "refused" or v.get("stock", [""])[0] == "pass" for v in failures)
 
 
 def main():
@@ -117,6 +118,7 @@ def main():
     parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--no-drop-in", action="store_true")
+    parser.add_argument("--no-stock", action="store_true", help="except where export fails")
     parser.add_argument(
         "--replay", type=int, nargs="+", metavar="INDEX", help="judge these, in this process"
     )
@@ -124,7 +126,8 @@ def main():
         "--log", type=argparse.FileType("w"), help="write each record as a line of JSON"
     )
     options = parser.parse_args()
-    paths = [path for path in PATHS if not (options.no_drop_in and path == "drop-in")]
+    left_out = {"drop-in": options.no_drop_in, "stock": options.no_stock}
+    paths = [path for path in PATHS if not left_out.get(path)]
 
     if options.replay:
         _prepare()

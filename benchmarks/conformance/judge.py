@@ -161,6 +161,13 @@ def judge(call, path):
 
 
 def evaluate(call, paths=tuple(PATHS)):
-    """Each path's verdict, or None if ``torch.export`` cannot capture the call for any exporter."""
+    """Each path's verdict, or None if ``torch.export`` cannot capture the call for any exporter.
+
+    Stock is always asked about a call that ``export`` does not pass.
+    """
     verdicts = {path: judge(call, path) for path in paths}
-    return None if verdicts["export"][0] == "capture" else verdicts
+    if verdicts["export"][0] == "capture":
+        return None
+    if verdicts["export"][0] != "pass" and "stock" not in verdicts:
+        verdicts["stock"] = judge(call, "stock")
+    return verdicts

@@ -37,6 +37,15 @@ def test_a_constant_sum_is_folded_unless_it_is_half(dtype, is_folded):
     assert any("ReduceSum" in line for line in listing) != is_folded
 
 
+@pytest.mark.parametrize(("op", "is_removed"), [("Add", False), ("Sub", True)])
+def test_adding_zero_stays_where_the_sign_of_a_zero_matters(op, is_removed):
+    listing = optimized(f"""g (float[2] x) => (float[2] y) <float zero = {{0}}> {{
+        a = {op}(x, zero)
+        b = Neg(a)
+        y = Reciprocal(b) }}""")
+    assert listing[0] == ("%0 float32 = Neg(x)" if is_removed else "%0 float32 = Add(x, 0)")
+
+
 def test_a_renamed_onnxscript_rule_is_a_clear_error(monkeypatch):
     monkeypatch.delattr(common, "transpose_transpose_rule")
     with pytest.raises(ImportError, match=r"transpose_transpose_rule, which onnxscript .*Install"):

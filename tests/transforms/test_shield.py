@@ -45,6 +45,21 @@ def test_a_half_reduction_is_not_left_as_an_output():
     assert shielded(torch.sum, torch.randn(2)) == ["%0 float32 = sum(a)", "return %0"]
 
 
+def test_an_accumulating_scatter_counts_its_rows_from_the_end():
+    listing = shielded(lambda x, i: x.index_add(0, i, x), torch.randn(2), torch.arange(2))
+    assert listing[:2] == [
+        "%0 int64 = remainder(b, -2)",
+        "%1 float32 = index_put(a, [%0], a, True)",
+    ]
+
+
+def test_only_reshapes_that_change_a_matmul_are_hidden():
+    x = torch.randn(4, 4)
+    pairwise = shielded(lambda a: (a.view(4, 2, 2) @ a.view(4, 2, 2)).view(4, 4), x)
+    assert pairwise[3:5] == ["%3 float32 = unsqueeze(%2, 0)", "%4 float32 = reshape(%3, [4, 4])"]
+    assert "unsqueeze" not in str(shielded(lambda a: (a.view(2, 2, 4) @ a).view(4, 4), x))
+
+
 def test_the_source_of_a_copy_is_expanded():
     listing = shielded(lambda x, row: x.clone().copy_(row), torch.ones(2, 2), torch.randn(2))
     assert listing == lines("""

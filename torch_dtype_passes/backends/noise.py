@@ -8,14 +8,12 @@ from ..onnx.graphs import DataType, cast_before
 from ..onnx.identities import Builder
 
 
-def _uniform_from_dropout(op: Builder, like: ir.Value) -> ir.Value:
-    """Each element of a mask is one random bit."""
+def _uniforms(op: Builder, like: ir.Value, count: int) -> list[ir.Value]:
+    """Each element of a mask is one random bit. The masks of two nodes can be correlated."""
     op.dtype = DataType.DOUBLE if op.node.outputs[0].dtype == DataType.DOUBLE else DataType.FLOAT
-    digits = 53 if op.dtype == DataType.DOUBLE else 24
-    sizes = op("Shape", like, to_dtype=DataType.INT64)
-    shape = op(
-        "Concat", sizes, op.constant([digits], DataType.INT64), to_dtype=DataType.INT64, axis=0
-    )
+    digits, integer = 53 if op.dtype == DataType.DOUBLE else 24, DataType.INT64
+    sizes = op("Shape", like, to_dtype=integer), op.constant([count, digits], integer)
+    shape = op("Concat", *sizes, to_dtype=integer, axis=0)
     # Dropout doubles what it keeps, which makes these the values of the bits.
     halves = op("Expand", [2.0 ** -(bit + 2) for bit in range(digits)], shape)
     kept = op("Dropout", halves, 0.5, op.constant(True, DataType.BOOL))
@@ -23,7 +21,8 @@ def _uniform_from_dropout(op: Builder, like: ir.Value) -> ir.Value:
     mask = op.emitted[-1].outputs[1]
     mask.name, mask.type = f"{kept.name}_mask", ir.TensorType(DataType.BOOL)
     bits = op("Where", mask, kept, 0)  # The optimizer removes a Dropout whose mask is not read.
-    return op("ReduceSum", bits, op.constant([-1], DataType.INT64), keepdims=0)
+    numbers = op("ReduceSum", bits, op.constant([-1], integer), keepdims=0)
+    return [op("Gather", numbers, op.constant(i, integer), axis=-1) for i in range(count)]
 
 
 def _scaled_noise(op: Builder, noise: ir.Value, scale: float, shift: float) -> ir.Value:
@@ -34,12 +33,12 @@ def _scaled_noise(op: Builder, noise: ir.Value, scale: float, shift: float) -> i
 
 def random_uniform(op: Builder, like: ir.Value) -> ir.Value:
     low, high = op.node.attributes.get_float("low", 0.0), op.node.attributes.get_float("high", 1.0)
-    return _scaled_noise(op, _uniform_from_dropout(op, like), high - low, low)
+    return _scaled_noise(op, _uniforms(op, like, 1)[0], high - low, low)
 
 
 def random_normal(op: Builder, like: ir.Value) -> ir.Value:
     """The Box-Muller transform."""
-    first, second = _uniform_from_dropout(op, like), _uniform_from_dropout(op, like)
+    first, second = _uniforms(op, like, 2)
     radius = op("Sqrt", op("Mul", op("Log", op("Sub", 1, first)), -2))
     noise = op("Mul", radius, op("Sin", op("Mul", second, math.tau)))
     attributes = op.node.attributes

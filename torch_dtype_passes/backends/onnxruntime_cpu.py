@@ -38,6 +38,7 @@ class OnnxruntimeCpu(Backend):
     name = "onnxruntime-cpu"
     workarounds = MappingProxyType(
         {
+            "Cast": workarounds.overflow_to_infinity,
             "DFT": workarounds.mend_fourier_transform,
             "MatMul": workarounds.hide_batch_transposes,
             "ReduceSum": workarounds.sum_exactly,

@@ -16,7 +16,7 @@ from ..onnx.identities import Builder, apply_rewrite
 
 # These mark what is mended already, since `legalize` may run twice.
 _PART_KEY = "pkg.torch_dtype_passes.exact_sum"
-_SCALED_KEY = "pkg.torch_dtype_passes.exact_scale"
+_MENDED_KEY = "pkg.torch_dtype_passes.mended"
 
 
 def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
@@ -71,6 +71,19 @@ def hide_batch_transposes(matmul: ir.Node) -> None:
             matmul.replace_input_with(index, same)
 
 
+def overflow_to_infinity(cast: ir.Node) -> None:
+    """From 61,440 to 65,535, its cast to float8_e5m2 gives NaN where it should round to inf."""
+    is_float8 = cast.attributes.get_int("to") == DataType.FLOAT8E5M2
+    saturates = cast.attributes.get_int("saturate", 1)
+    if not is_float8 or saturates or _MENDED_KEY in cast.metadata_props:
+        return
+    x, op = cast_before(cast, operand(cast), DataType.FLOAT, "target"), Builder(cast)
+    op.dtype = DataType.FLOAT
+    # A factor, because its Where loses the sign of a zero.
+    cast.replace_input_with(0, op("Mul", x, op("Where", op("Less", op("Abs", x), 61440), 1, 2)))
+    cast.metadata_props[_MENDED_KEY] = "1"
+
+
 def mend_fourier_transform(node: ir.Node) -> None:
     dtype = operand(node).dtype
     if dtype == DataType.FLOAT and not _is_power_of_two(_transform_length(node)):
@@ -78,14 +91,14 @@ def mend_fourier_transform(node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == DataType.FLOAT:
                 node.replace_input_with(index, cast_before(node, value, DataType.DOUBLE, "target"))
-        node.metadata_props[_SCALED_KEY] = "1"  # Its scale is good enough for float32.
+        node.metadata_props[_MENDED_KEY] = "1"  # Its scale is good enough for float32.
         cast_result(node.outputs[0], DataType.DOUBLE, "target")
     elif (
         dtype == DataType.DOUBLE
         and node.attributes.get_int("inverse")
-        and _SCALED_KEY not in node.metadata_props
+        and _MENDED_KEY not in node.metadata_props
     ):
-        node.metadata_props[_SCALED_KEY] = "1"
+        node.metadata_props[_MENDED_KEY] = "1"
         apply_rewrite(node, _with_exact_scale)
 
 
@@ -124,4 +137,5 @@ def _with_exact_scale(op: Builder, *operands: ir.Value | None) -> ir.Value:
     )
     scales = op("DFT", [[[1, 0]]], length, inverse=1)
     scale = op("ReduceMax", scales, keepdims=0)
-    return op("Div", result, op("Mul", scale, cast_before(op.node, length, op.dtype, "target")))
+    # In two steps, since its optimizer drops a division by what is 1 in float32.
+    return op("Div", op("Div", result, scale), cast_before(op.node, length, op.dtype, "target"))

@@ -55,7 +55,8 @@ def _has_fractions(arguments: Any) -> bool:
 # Range counts its elements in float32, where 1.1 - 0.1 is more than one step.
 @mends(aten.arange, dtypes={torch.float32}, when=_has_fractions)
 @decomposes(aten.arange, dtypes=NOT_FLOAT32)
-def arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+def arange(*limits: Operand, dtype: torch.dtype | None, device: Any, **_: Any) -> Tensor:
+    dtype = dtype or torch.float32
     if all(isinstance(limit, int | torch.SymInt) for limit in limits):
         return torch.arange(*limits, device=device).to(dtype)
     start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]

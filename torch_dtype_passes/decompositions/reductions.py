@@ -98,7 +98,7 @@ def dist(a: Tensor, b: Tensor, order: float) -> Tensor:
     return torch.linalg.vector_norm(a - b, order)
 
 
-@decomposes(aten.pairwise_distance, dtypes=FLOATS)
+@decomposes(aten.pairwise_distance)
 def pairwise_distance(a: Tensor, b: Tensor, order: float, eps: float, keepdim: bool) -> Tensor:
     return torch.linalg.vector_norm(a - b + eps, order, -1, keepdim)
 

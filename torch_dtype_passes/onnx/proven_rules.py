@@ -24,10 +24,18 @@ def _has_no_empty_axis(root: ir.Node, _: MatchResult) -> bool:
     return 0 not in list(root.outputs[0].shape or ())
 
 
-def _converts_as_numpy_does(root: ir.Node, match: MatchResult) -> bool:
-    number, target = match.bindings["scalar"].as_tensor(), TO_TORCH.get(root.outputs[0].dtype)
+def _converts_as_numpy_does(root: ir.Node) -> bool:
+    filler, target = operand(root).producer(), TO_TORCH.get(root.outputs[0].dtype)
+    if filler is None or not is_op(filler, "ConstantOfShape") or "value" not in filler.attributes:
+        return False
+    number = filler.attributes["value"].as_tensor()
     is_rounding = number.dtype == DataType.FLOAT and target in FLOATS
     return is_rounding or (number.numpy().item() in (0, 1) and target in _PLAIN)
+
+
+def _has_no_negative_zeros(root: ir.Node, _: MatchResult) -> bool:
+    """A negative ``alpha`` makes them, and adding the bias would turn them into 0.0."""
+    return root.attributes.get_float("alpha", 1.0) > 0
 
 
 def _fills_with_zeros(root: ir.Node, match: MatchResult) -> bool:
@@ -71,7 +79,9 @@ class ProvenRule:
     name: str
     root: str  # The op at the root of its pattern.
     holds: Callable[[ir.Node, MatchResult], bool] = lambda *_: True
-    may_try: Callable[[ir.Node], bool] = lambda _: True  # For a rule whose own check can crash.
+    may_try: Callable[[ir.Node], bool] = lambda _: (
+        True
+    )  # For a rule that crashes where it is wrong.
     opset: int = 0  # The first that has the op which it makes.
     module: str = "common"
 
@@ -89,7 +99,7 @@ class ProvenRule:
 
 
 PROVEN_RULES = (
-    ProvenRule("cast_constant_of_shape_rule", "Cast", _converts_as_numpy_does),
+    ProvenRule("cast_constant_of_shape_rule", "Cast", may_try=_converts_as_numpy_does),
     ProvenRule("cast_constant_of_shape_without_value_rule", "Cast", _fills_with_zeros),
     ProvenRule("collapse_slice_rule", "Slice"),
     ProvenRule("collapse_slice2_rule", "Slice"),
@@ -105,7 +115,7 @@ PROVEN_RULES = (
     ProvenRule("fuse_pad_into_conv_rule", "Conv"),
     ProvenRule("remove_optional_bias_from_conv_rule", "Conv"),
     ProvenRule("remove_optional_bias_from_conv_transpose_rule", "ConvTranspose"),
-    ProvenRule("remove_optional_bias_from_gemm_rule", "Gemm"),
+    ProvenRule("remove_optional_bias_from_gemm_rule", "Gemm", _has_no_negative_zeros),
     ProvenRule(
         "rms_normalization_rules",
         "Mul",

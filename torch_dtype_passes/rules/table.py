@@ -161,7 +161,10 @@ _ROWS: list[tuple[Rule, str]] = [
         "norm linalg_vector_norm linalg__powsum dist",
     ),
     (Rule(("x1", "x2")), "cosine_similarity"),
-    (Rule(("x1", "x2"), "int_to_float", ("real",)), "pairwise_distance"),
+    (
+        Rule(("x1", "x2"), "int_to_float", ("real",), variant=variants.pairwise_distance),
+        "pairwise_distance",
+    ),
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),

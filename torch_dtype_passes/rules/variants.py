@@ -45,6 +45,16 @@ def cross_entropy(rule: Rule, arguments: Arguments) -> Rule:
     return replace(rule, operands=("self", "target", "weight"), followers=()) if is_soft else rule
 
 
+def pairwise_distance(rule: Rule, arguments: Arguments) -> Rule:
+    """Eager subtracts two integer tensors as integers, which can wrap."""
+    if any(
+        arguments[name].is_floating_point() or arguments[name].is_complex()
+        for name in rule.operands
+    ):
+        return rule
+    return replace(rule, promotion="none", results=("recorded",))
+
+
 def scatter(rule: Rule, arguments: Arguments) -> Rule:
     """A mean has a sum and a count, which half cannot hold for long."""
     return replace(rule, hazard="cancellation") if arguments.get("reduce") == "mean" else rule

@@ -8,6 +8,7 @@ Precondition: the graph is not traced again, if ``through_tensors``. A trace wou
 form for a size that depends on data.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -67,6 +68,9 @@ def _with_integers(node: fx.Node, rewriter: Rewriter) -> fx.Node | None:
         has_node = any(isinstance(arg, fx.Node) for arg in args)
         return rewriter.insert(node, function, args, {}, result) if has_node else result
 
+    if node.target is operator.pow and type(count := node.args[1]) is int and count > 1:
+        # Runtimes take Pow through float64.
+        return functools.reduce(functools.partial(call, operator.mul), node.all_input_nodes * count)
     is_rounded_quotient = (
         node.target in _ROUNDINGS and getattr(node.args[0], "target", None) is operator.truediv
     )

@@ -96,10 +96,14 @@ def promote(draft: Draft, policy: Policy) -> None:
     _Promoter(draft, draft.root, policy, Expander(), inherited=False).run()
 
 
-def _state_default_dtype(node: fx.Node, op: OpOverload, rule: Rule | None) -> None:
+def _is_factory(op: OpOverload, policy: Policy) -> bool:
+    return op in policy.rules and not policy.rules[op].operands and "dtype" in parameters(op)
+
+
+def _state_default_dtype(node: fx.Node, op: OpOverload, policy: Policy) -> None:
     """A factory without ``dtype=`` took the default one, which the exporter takes for float32."""
-    is_factory = rule is not None and not rule.operands and "dtype" in parameters(op)
-    if is_factory and dtype_of(node) in NOT_FLOAT32 and arguments_of(node).get("dtype") is None:
+    is_other = dtype_of(node) in NOT_FLOAT32 and _is_factory(op, policy)
+    if is_other and arguments_of(node).get("dtype") is None:
         node.update_kwarg("dtype", dtype_of(node))
 
 
@@ -170,7 +174,7 @@ class _Promoter:
                 self.rewriter.remember_cast(node)
 
     def _visit_functional(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
-        _state_default_dtype(node, op, self.policy.rules.get(op))
+        _state_default_dtype(node, op, self.policy)
         plan = self._plan(node, op, in_module)
         if plan is not None:
             self.rewriter.run_in(node, plan)
@@ -252,7 +256,7 @@ class _Promoter:
         if not candidates or (op.is_view and self.draft.has_mutation):
             return None
         arguments = values_of(arguments_of(node))
-        dtype = plan.compute if plan else None
+        dtype = plan.compute if plan else dtype_of(node) if _is_factory(op, self.policy) else None
         found = next((entry for entry in candidates if entry.applies(dtype, arguments)), None)
         # A user's decomposition may call the very op that it decomposes.
         return None if found and found.dtypes is None and found in self.expanding else found
