@@ -9,10 +9,12 @@ from torch import fx
 
 from .lookup import private
 from .operators import autocast_disabled
+from .symbols import example_size
 from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
 
 _FakeTensor = private("torch._subclasses.fake_tensor", "FakeTensor")
+_no_dispatch = private("torch.utils._mode_utils", "no_dispatch")
 
 
 def is_fake(tensor: object) -> bool:
@@ -38,12 +40,31 @@ def fake_like(like: Any, dtype: torch.dtype, *, zero_dim: bool = False) -> torch
     if not is_fake(like):
         return torch.empty_strided(size, stride, dtype=dtype, device="meta")
     if all(type(n) is int for n in (*size, *stride)):
-        # Ten times faster than dispatching through the fake mode.
-        with TRACING_LOCK, private("torch.utils._mode_utils", "no_dispatch")():
-            meta = torch.empty_strided(size, stride, dtype=dtype, device="meta")
-            return _FakeTensor(like.fake_mode, meta, like.device)
+        return _described(
+            like, lambda: torch.empty_strided(size, stride, dtype=dtype, device="meta")
+        )
     with fake_mode_of(like):
         return torch.empty_strided(size, stride, dtype=dtype, device=like.device)
+
+
+def recorded_like(like: Any, dtype: torch.dtype) -> torch.Tensor:
+    """`fake_like` for a node's record, without the slow step of sizing a symbolic storage."""
+    if not is_fake(like) or all(type(n) is int for n in (*like.size(), *like.stride())):
+        return fake_like(like, dtype)
+    layout = like.size(), like.stride()
+    return _described(like, lambda: torch.empty(0, dtype=dtype, device="meta").as_strided(*layout))
+
+
+def fake_at_example_sizes(like: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A dense fake tensor with no symbolic size, on which ops run many times faster."""
+    sizes = [2 if (size := example_size(n)) is None else size for n in like.size()]
+    return _described(like, lambda: torch.empty(sizes, dtype=dtype, device="meta"))
+
+
+def _described(like: Any, make_meta: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Ten times faster than dispatching through the fake mode."""
+    with TRACING_LOCK, _no_dispatch():
+        return _FakeTensor(like.fake_mode, make_meta(), like.device)
 
 
 def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

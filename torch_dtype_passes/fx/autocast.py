@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fakes import fake_like, kernel_calls, run_fake
+from ..compat.fakes import fake_at_example_sizes, is_fake, kernel_calls, run_fake
 from ..compat.operators import TO_COPY, has_autocast_kernel, is_composite
+from ..compat.symbols import example_size
 from ..compat.trees import tree_leaves, tree_map
 from ..rules.lattice import HALVES
 from ..rules.plan import plan_call
@@ -90,8 +91,26 @@ class Effect:
     is_mixed: bool = False  # No one dtype will do: the ops inside a composite one differ.
 
 
+_effects: dict[Any, Effect | None] = {}
+
+
 def effect_of(node: fx.Node, device: str, low: torch.dtype) -> Effect | None:
     """None if the op cannot run on fake tensors under autocast."""
+    key = (node.target, device, low, repr(fx.node.map_arg((node.args, node.kwargs), _outline)))
+    if key not in _effects:
+        _effects[key] = _observe(node, device, low)
+    return _effects[key]
+
+
+def _outline(operand: fx.Node) -> Any:
+    """What an op's choice of kernels goes by. `einsum` multiplies where an axis has size 1."""
+    value = value_of(operand)
+    if not isinstance(value, torch.Tensor):
+        return type(value)
+    return value.dtype, value.device.type, [example_size(size) == 1 for size in value.shape]
+
+
+def _observe(node: fx.Node, device: str, low: torch.dtype) -> Effect | None:
     truth = _Run.of(node, {device: low})
     if truth is None:
         return None
@@ -118,11 +137,17 @@ class _Run:
     def of(
         node: fx.Node, state: State, device: str = "", dtype: torch.dtype | None = None
     ) -> "_Run | None":
-        def cast(value: Any) -> Any:
-            return fake_like(value, dtype) if dtype and is_eligible(value, device) else value
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, torch.SymInt):
+                return example_size(value) or 2
+            if not is_fake(value):
+                return value
+            return fake_at_example_sizes(
+                value, dtype if dtype and is_eligible(value, device) else value.dtype
+            )
 
         assert callable(node.target)
-        args, kwargs = tree_map(cast, (value_of(node.args), values_of(dict(node.kwargs))))
+        args, kwargs = tree_map(stand_in, (value_of(node.args), values_of(dict(node.kwargs))))
         try:
             with entering(state):
                 result, calls = kernel_calls(node.target, args, kwargs)

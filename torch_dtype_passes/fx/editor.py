@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fakes import fake_like
+from ..compat.fakes import recorded_like
 from ..compat.operators import TO_COPY, OpOverload
 from ..reasons import OP_KEY, REASON_KEY, Reason
 from ..rules.schemas import unbind
@@ -145,7 +145,7 @@ def _own_value(like: Any, dtype: torch.dtype | None = None) -> Any:
     """Other passes take two nodes that record one tensor for aliases of each other."""
     if isinstance(like, list | tuple):
         return type(like)(map(_own_value, like))
-    return fake_like(like, dtype or like.dtype) if isinstance(like, torch.Tensor) else like
+    return recorded_like(like, dtype or like.dtype) if isinstance(like, torch.Tensor) else like
 
 
 def _retyped(value: Any, dtype: torch.dtype | None) -> Any:

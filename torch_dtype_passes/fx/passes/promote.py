@@ -147,7 +147,7 @@ class _Promoter:
     def _needs_nothing(self, node: fx.Node, op: OpOverload) -> bool:
         """A shortcut for most nodes of a model: tensors of one dtype in, and that dtype out."""
         rule = self.policy.rules.get(op)
-        if rule is None or not rule.is_plain or op in self.policy.decompositions or node.kwargs:
+        if rule is None or not rule.is_plain or node.kwargs:
             return False
         dtype = dtype_of(node)
         if (
@@ -161,7 +161,8 @@ class _Promoter:
                 name in rule.arguments and dtype_of(argument) != dtype
             ):
                 return False
-        return not self.policy.selection.names_op(op, ancestor_ops(node))
+        is_named = self.policy.selection.names_op(op, ancestor_ops(node))
+        return not is_named and not self._decomposition(node, op, dtype)
 
     def _visit_cast(self, node: fx.Node, op: OpOverload, in_module: bool) -> None:
         value_of(node)
@@ -182,7 +183,8 @@ class _Promoter:
                 self._convert_mask(node, op, plan)
         if op in self.policy.translated:
             return
-        if decomposition := self._decomposition(node, op, plan):
+        dtype = plan.compute if plan else dtype_of(node) if _is_factory(op, self.policy) else None
+        if decomposition := self._decomposition(node, op, dtype):
             self._decompose(node, op, decomposition)
         elif plan is not None:
             self._scalars_to_tensors(node, op, plan)
@@ -195,7 +197,7 @@ class _Promoter:
             is_direct = plan.compute == plan.results[0] == dtype_of(arguments_of(node)[written])
             if op is aten.copy_.default or (
                 is_direct
-                and not self._decomposition(node, functional, plan)
+                and not self._decomposition(node, functional, plan.compute)
                 and not parameters(op)[written].is_out
             ):
                 self.rewriter.set_arguments(node, op, self.rewriter.convert_operands(node, plan))
@@ -249,14 +251,13 @@ class _Promoter:
         return stored if is_known else value_of(operand)
 
     def _decomposition(
-        self, node: fx.Node, op: OpOverload, plan: Plan | None
+        self, node: fx.Node, op: OpOverload, dtype: torch.dtype | None
     ) -> Decomposition | None:
         candidates = self.policy.decompositions.get(op)
         # A copy in place of a view would not see later writes. `export` retraces those away first.
         if not candidates or (op.is_view and self.draft.has_mutation):
             return None
         arguments = values_of(arguments_of(node))
-        dtype = plan.compute if plan else dtype_of(node) if _is_factory(op, self.policy) else None
         found = next((entry for entry in candidates if entry.applies(dtype, arguments)), None)
         # A user's decomposition may call the very op that it decomposes.
         return None if found and found.dtypes is None and found in self.expanding else found

@@ -11,7 +11,6 @@ Postcondition: every op gives its recorded dtype with autocast off.
 """
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ from ..autocast import (
     recorded_autocast,
 )
 from ..draft import Draft
-from ..expansion import Expander, describe_call
+from ..expansion import Expander
 from ..nodes import (
     all_nodes,
     arguments_of,
@@ -111,7 +110,6 @@ class _Resolver:
     def __init__(self, draft: Draft, surrounding: State) -> None:
         self.draft, self.surrounding = draft, surrounding
         self.expander = Expander(trace_kernels, "autocast")
-        self.effects: dict[Hashable, Effect | None] = {}
         # Export records float16 for CUDA's `interpolate`, and so for all that follows from it.
         self.corrected: set[fx.Node] = set()
 
@@ -140,11 +138,8 @@ class _Resolver:
     ) -> None:
         op, arguments = op_of(node), arguments_of(node)
         assert op is not None
-        key = (op, low, describe_call(arguments))
-        if key not in self.effects:
-            is_recurrent = op.overloadpacket in _RECURRENT
-            self.effects[key] = None if is_recurrent else effect_of(node, device, low)
-        effect, recorded = self.effects[key], dtypes_in(value_of(node))
+        effect = None if op.overloadpacket in _RECURRENT else effect_of(node, device, low)
+        recorded = dtypes_in(value_of(node))
         may_correct = is_sure or is_stale or skips_autocast_in_export(op)
         if effect is None or (effect.results != recorded and not may_correct):
             effect = Effect(recorded, recorded_autocast(node))
@@ -152,7 +147,7 @@ class _Resolver:
 
         if effect.is_mixed:
             call = functools.partial(_call_under_autocast, op, {device: low})
-            result, _ = self.expander.expand(rewriter, node, key, call, arguments)
+            result, _ = self.expander.expand(rewriter, node, (op, low), call, arguments)
             if not self.corrected.isdisjoint([node, *node.users]):
                 self.corrected.update(tree_leaves(result))
             rewriter.replace(node, result)
