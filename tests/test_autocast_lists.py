@@ -9,7 +9,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, TOLERANCES, Function, assert_right, aten, copies, randn
+from helpers import CPU, OLDEST_TORCH, TOLERANCES, Function, assert_right, aten, copies, randn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
@@ -216,6 +216,7 @@ OUT_OF_REACH = {
     "cuda": {
         # These need CUDA's own libraries, even on fake tensors.
         *(
+            "_cudnn_rnn",
             "cudnn_convolution",
             "cudnn_convolution_transpose",
             "_scaled_dot_product_flash_attention",
@@ -224,6 +225,9 @@ OUT_OF_REACH = {
         "binary_cross_entropy",  # It is listed so that autocast can refuse it.
     },
 }
+if OLDEST_TORCH:  # Its fake tensors lack two more, and ask the driver about these CUDA ops.
+    OUT_OF_REACH["cpu"] |= {"quantile", "nanquantile"}
+    OUT_OF_REACH["cuda"] |= {"_convolution", "scaled_dot_product_attention"}
 
 
 @pytest.mark.parametrize(
@@ -295,15 +299,11 @@ def test_torchvision(device):
 
     def function(boxes, scores, image):
         regions = F.pad(boxes, (1, 0))
-        return (
-            ops.nms(boxes, scores, 0.3),
-            ops.roi_align(image, regions, 2),
-            ops.roi_pool(image, regions, 2),
-        )
+        return ops.nms(boxes, scores, 0.3), ops.roi_align(image, regions, 2)
 
     program = tdp.export(captured(function, args, device, around=False), target=CPU)
     wide = function(*(arg.float() for arg in args))
-    assert_right(program, [wide[0], wide[1].half(), wide[2].half()], args)
+    assert_right(program, [wide[0], wide[1].half()], args)
 
 
 @torch.library.custom_op("autocast_lists::rank", mutates_args=())

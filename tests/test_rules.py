@@ -107,8 +107,32 @@ SPECIAL = {
 }
 
 
+def int8(*shape):
+    return torch.ones(shape, dtype=torch.int8)
+
+
+def bags(dtype):
+    indices = torch.zeros(1, dtype=torch.int64)
+    options = (False, 0, False, None, False, None)
+    return torch.ones(2, 2, dtype=dtype), indices, indices, *options
+
+
+# Calls whose operands have dtypes of their own, as positional arguments.
+WRITTEN_OUT = {
+    "_int_mm": lambda dtype: (int8(32, 8), int8(8, 8)),
+    "_weight_int8pack_mm": lambda dtype: (
+        torch.ones(2, 32, dtype=dtype),
+        int8(32, 32),
+        torch.ones(32, dtype=dtype),
+    ),
+    "embedding_bag": bags,
+}
+
+
 def example_arguments(op, rule, dtypes, shape, vectors):
     name, rank = op.overloadpacket.__name__, max(len(shape) - 2, 1)
+    if name in WRITTEN_OUT:
+        return dict(zip(parameters(op), WRITTEN_OUT[name](dtypes[0]), strict=False))
     dtypes = itertools.cycle(dtypes)
     arguments = {}
     for p in parameters(op).values():

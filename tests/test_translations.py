@@ -269,6 +269,19 @@ def test_size_arithmetic_has_pythons_meaning_at_every_size(function, check):
         assert_right(program, function(x), (x,))
 
 
+def test_resizing_and_pooling_a_dynamic_axis():
+    def function(x):
+        rows = x.t()[None]
+        resized = (F.interpolate(rows, scale_factor=0.7, mode=m) for m in ("linear", "nearest"))
+        return *resized, F.avg_pool2d(rows, (1, 3), ceil_mode=True, divisor_override=2)
+
+    args = (floats(10, 2) + 9,)
+    program = check_export(function, *args, dynamic_shapes=first_axis_dynamic(args))
+    for length in (30, 31, 90):  # In Python, 90 * 0.7 is below 63.
+        x = floats(length, 2) + 9
+        assert_right(program, function(x), (x,))
+
+
 def test_logcumsumexp_along_a_dynamic_axis():
     function, args = lambda x: x.logcumsumexp(0), (floats(5) * 300,)
     program = check_export(function, *args, dynamic_shapes=first_axis_dynamic(args))

@@ -128,7 +128,7 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
     @mends(packet.vec, dtypes=FLOATS, when=lambda call: not antialias and _has_awkward_factor(call))
     def by_awkward_factors(x: Tensor, _: None, corners: bool, scales: Sequence[float]) -> Tensor:
         """Ten times 0.7 is 7, but a little less in float32. So round up, and cut to size."""
-        size = packet.vec(x, None, corners, scales).shape[2:]
+        size = _scaled_size(x, scales)
         if corners:  # The sizes alone count then.
             return packet.vec(x, size, corners, None)
         if any(str(old) == str(new) for old, new in zip(x.shape[2:], size, strict=True)):
@@ -140,8 +140,12 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
 
     @mends(packet.vec, dtypes={torch.uint8})
     def by_factors(x: Tensor, size: Sequence[int] | None, corners: bool, scales: Any) -> Tensor:
-        size = packet.vec(x, size, corners, scales).shape[2:]
+        size = size or _scaled_size(x, scales)
         return to_size(x, size, corners, *(scales or [None] * len(size)))
+
+
+def _scaled_size(x: Tensor, scales: Any) -> list[int]:
+    return [torch.sym_int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True)]
 
 
 def _next_float32(number: float) -> float:
@@ -178,7 +182,7 @@ def _picks_other_samples(arguments: Any) -> bool:
 def _register_nearest(op: Any) -> None:
     @mends(op, when=_picks_other_samples)
     def nearest(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Tensor:
-        for dim, new in enumerate(op(x, size, scales).shape[2:], start=2):
+        for dim, new in enumerate(size or _scaled_size(x, scales), start=2):
             old = x.shape[dim]
             if str(old) != str(new):
                 is_doubled = str(new) == str(2 * old)

@@ -45,7 +45,8 @@ def _squeezes_a_longer_axis(arguments: Any) -> bool:
 @mends(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_a_longer_axis)
 def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
     """Eager leaves an axis alone unless its size is 1."""
-    return x.reshape(aten.squeeze(x, dim).shape)
+    dims = {d % max(x.ndim, 1) for d in (dim if isinstance(dim, Sequence) else [dim])}
+    return x.reshape([n for d, n in enumerate(x.shape) if d not in dims or not is_static(n, 1)])
 
 
 def _is_empty(arguments: Any) -> bool:

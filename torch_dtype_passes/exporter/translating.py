@@ -75,6 +75,8 @@ def _explaining_failures(program: ExportedProgram) -> Iterator[None]:
     """torch names the node only in its message, and the reason only in the last cause."""
     try:
         yield
+    except ImportError:  # This torch lacks a private API, and the message says so.
+        raise
     except Exception as error:
         named = re.search(r"(?:translating node|While executing) %(\w+)", str(error))
         nodes = (n for n in all_nodes(program.graph_module) if named and n.name == named[1])

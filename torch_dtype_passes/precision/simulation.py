@@ -82,7 +82,7 @@ class Simulation(Execution):
     ) -> None:
         super().__init__(draft)
         self.candidates, self.lowered = candidates, lowered
-        self._decompositions = decompositions_with(opset=default_opset())
+        self._decompositions = decompositions_with(opset=default_opset(), for_onnx=False)
 
     def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if node in self.lowered:

@@ -239,7 +239,8 @@ _ROWS: list[tuple[Rule, str]] = [
         upsample_nearest3d""",
     ),
     # Drawing random numbers
-    (Rule(("mean", "std")), "normal.float_Tensor normal.Tensor_Tensor"),
+    (Rule(("std",)), "normal.float_Tensor"),
+    (Rule(("mean", "std"), results=("first",)), "normal.Tensor_Tensor"),
     (Rule(_X, "none", work="exact"), "bernoulli.default bernoulli.Tensor"),
     (Rule(_X, "none", ("same", "bool"), work="exact"), "native_dropout"),
     (Rule(_X, "none", ("int64",), work="exact"), "multinomial"),

@@ -106,7 +106,8 @@ def _refusal(
     node: ir.Node, signature: Signature, backend: Backend, narrowed: Binding | None
 ) -> DtypeError:
     binding, base = signature.binding(node), backend.name
-    dtypes = " and ".join(dict.fromkeys(name_of(dtype) for dtype in binding.values()))
+    culprits = [d for name, d in binding.items() if narrowed is None or narrowed[name] != d]
+    dtypes = " and ".join(dict.fromkeys(map(name_of, culprits)))
     problem = (
         f"the target {base!r} has no exact way to run {node.op_type} in {dtypes} "
         f"at opset {backend.opset}"
