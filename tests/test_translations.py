@@ -135,6 +135,7 @@ BOTH_WAYS = {
         ints([1, 9], dtype=torch.uint8),
         ints([5, 2], dtype=torch.uint8),
     ),
+    "close integers": (lambda n: (n.isclose(n + 1), (n > 5).isclose(n > 0)), ints(1, 10**7)),
     "tails": (tails, TAIL),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), torch.tensor([-INF, -INF, -900, -899, 0, 900])),
     "int8 matmul": (torch._int_mm, codes(32, 8), codes(8, 8)),

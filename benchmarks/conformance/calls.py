@@ -147,6 +147,10 @@ def _n_ary(rng, op):
     ]
     if op.name == "outer":
         rest = [_tensor(rng, rng.choice(DTYPES), shape)]
+    if op.name == "isin":
+        promoted = first.to(torch.result_type(first, rest[0]))
+        if promoted.unique().numel() < first.unique().numel():
+            raise ValueError("eager takes elements that promotion made equal for matches")
     if op.name in ("where", "masked_fill"):
         return Call(op.name, op.op, (first, mask, *rest), {})
     kwargs = (

@@ -44,6 +44,13 @@ def all_(x: Tensor, *dim_and_keepdim: Any) -> Tensor:
     return aten.all(x != 0, *dim_and_keepdim).to(torch.uint8)
 
 
+@decomposes(aten.isclose, dtypes=INTEGRAL)
+def isclose(a: Tensor, b: Tensor, rtol: float, atol: float, _: bool) -> Tensor:
+    # The stock translation converts both tolerances to the operands' dtype.
+    x, y = a.float(), b.float()
+    return torch.logical_or(a == b, (x - y).abs() <= (y * rtol).abs() + atol)
+
+
 @decomposes(aten.square, dtypes=INTEGERS)
 def square(x: Tensor) -> Tensor:
     return x * x
