@@ -1,4 +1,4 @@
-"""The library's exception."""
+"""The library's exceptions."""
 
 from .origin import Origin
 
@@ -9,3 +9,7 @@ class DtypeError(RuntimeError):
     @classmethod
     def at(cls, origin: Origin, problem: str, remedy: str) -> "DtypeError":
         return cls(f"{origin}: {problem}. {remedy}.")
+
+
+class InputError(ValueError):
+    """An argument or a file is wrong. Any other ValueError from the library is a bug in it."""

@@ -1,12 +1,16 @@
 """Where in the user's code an op came from."""
 
+import importlib.util
+import os
 import re
 from dataclasses import dataclass
 
 _FRAME = re.compile(
     r'File "(?P<file>.*)", line (?P<line>\d+), in .*(?:\n +(?!File ")(?P<code>.*))?'
 )
-_TORCH_FILE = re.compile(r"[/\\]torch[/\\]")
+_TORCH = importlib.util.find_spec("torch")
+# A stored program names the torch of the machine that made it.
+_INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,18 @@ class Origin:
         return f"{self.op} in {module}" + (f" at {self.source}" if self.source else "")
 
 
+def _is_in_torch(file: str) -> bool:
+    folders = tuple(
+        folder + os.sep for folder in (_TORCH and _TORCH.submodule_search_locations) or ()
+    )
+    return file.startswith(folders) or bool(_INSTALLED_TORCH.search(file))
+
+
 def source_line(stack_trace: str | None) -> str:
     """The innermost frame outside torch itself, as ``file:line: code``."""
     frames = list(_FRAME.finditer(stack_trace or ""))
     if not frames:
         return ""
-    frame = next((f for f in reversed(frames) if not _TORCH_FILE.search(f["file"])), frames[-1])
+    frame = next((f for f in reversed(frames) if not _is_in_torch(f["file"])), frames[-1])
     place = f"{frame['file']}:{frame['line']}"
     return f"{place}: {frame['code'].strip()}" if frame["code"] else place

@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ..errors import InputError
 from ..onnx.graphs import (
     HALVES,
     READS_SHAPE,
@@ -94,7 +95,7 @@ class StrictRunner:
             if value in alive:
                 return alive[value]
             if value.const_value is None:
-                raise ValueError(
+                raise InputError(
                     f"The weight {value.name!r} has no data. Export with export_params=True."
                 )
             return to_ort(value.const_value.numpy(), value.const_value.dtype)
@@ -120,7 +121,7 @@ class StrictRunner:
         """The inputs as OrtValues. Raises if one does not fit the graph."""
         if len(inputs) != len(self.inputs):
             names = [value.name for value in self.inputs]
-            raise ValueError(
+            raise InputError(
                 f"The ONNX graph takes {len(names)} inputs {names}, but got {len(inputs)}."
             )
         feeds = []
@@ -136,7 +137,7 @@ class StrictRunner:
                 not isinstance(size, int) or size == n for size, n in zip(sizes, shape, strict=True)
             )
             if dtype != value.dtype or not fits:
-                raise ValueError(
+                raise InputError(
                     f"The ONNX input {value.name!r} is {name_of(value.dtype)}{value.shape or []}, "
                     f"but got {name_of(dtype)}{shape}. "
                     "Give inputs like those it was exported with."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx
 import torch
 
+from ..errors import InputError
 from ..onnx.backend import Backend
 from ..onnx.graphs import TO_ONNX
 from .onnxruntime_cpu import OnnxruntimeCpu
@@ -33,11 +34,11 @@ class Target:
 
     def __post_init__(self) -> None:
         if self.base not in _BACKENDS:
-            raise ValueError(
+            raise InputError(
                 f"Unknown target {self.base!r}. Use one of {list(_BACKENDS)}, or a Target."
             )
         if unknown := [name for name in self.op_dtypes if not onnx.defs.has(name)]:
-            raise ValueError(
+            raise InputError(
                 f"Target(op_dtypes=) names {unknown}. Use ONNX op names, such as 'Conv'."
             )
         for dtypes in (self.unsupported_dtypes, *self.op_dtypes.values()):

@@ -2,16 +2,18 @@
 
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
+from ..errors import DtypeError, InputError
 from .arguments import build_parser
 
-BAD_INPUT = 2
+BAD_INPUT, BUG = 2, 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 if all is well, 1 if verification failed, and 2 for bad input."""
+    """Returns 0 if all is well, 1 if a check failed, 2 for bad input and 3 for a bug of ours."""
     options = build_parser().parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name need not fit the terminal's encoding.
@@ -24,11 +26,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(getattr(commands, options.command)(options))
     except KeyboardInterrupt:
         return 130
-    except Exception as error:
+    except (DtypeError, InputError, ImportError, OSError) as error:
         if options.debug:
             raise
         print(f"torch-dtype-passes: error: {_one_line(error)}", file=sys.stderr)
         return BAD_INPUT
+    except Exception:
+        traceback.print_exc()
+        print(
+            "torch-dtype-passes: internal error. This is a bug in the library, not in your input: "
+            "please report it with the traceback above.",
+            file=sys.stderr,
+        )
+        return BUG
 
 
 def _silence_torch() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 _TRUST = (
     "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
 )
-_EXIT_CODES = "Exit codes: 0 fine, 1 verification failed, 2 bad input."
+_EXIT_CODES = "Exit codes: 0 fine, 1 a check failed, 2 bad input, 3 a bug in the library."
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,15 +1,40 @@
-"""Reading the command line's files, with one clear error for a bad one."""
+"""The command line's files, with one clear error for a bad one."""
 
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from ..atomic import require_writable
+from ..errors import InputError
 from ..fx.nodes import dtype_of
+from ..onnx.loading import external_tensors
+
+
+def check_destinations(destinations: list[Path | None], sources: list[Path | None]) -> None:
+    taken = {_identity(path) for path in sources if path}
+    for path in filter(None, destinations):
+        require_writable(path)
+        if _identity(path) in taken:
+            raise InputError(
+                f"Writing {path} would overwrite another file of this command. Choose another name."
+            )
+        taken.add(_identity(path))
+
+
+def _identity(path: Path) -> object:
+    """The same for every name of one file."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else path.resolve()
+
+
+def data_files(program: ExportedProgram | ir.Model) -> set[Path]:
+    tensors = external_tensors(program) if isinstance(program, ir.Model) else ()
+    return {Path(tensor.path) for tensor in tensors}
 
 
 def is_archive(path: Path) -> bool:
@@ -21,14 +46,14 @@ def is_archive(path: Path) -> bool:
 def load_program(path: Path) -> ExportedProgram:
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
-            raise ValueError(
+            raise InputError(
                 f"{path} is not a .pt2 file, or is truncated. Write it with torch.export.save."
             )
         file.seek(0)
         try:
             return torch.export.load(file)
         except Exception as error:  # The loader has no error type of its own.
-            raise ValueError(
+            raise InputError(
                 f"{path} holds no program that torch {torch.__version__} can load. Write it with "
                 "torch.export.save; --debug shows the cause."
             ) from error
@@ -49,7 +74,7 @@ def load_inputs(path: Path, program: ExportedProgram) -> tuple[tuple[Any, ...], 
     if arrays.keys() == set(positions):
         arrays = {name: arrays[position] for name, position in zip(names, positions, strict=True)}
     if arrays.keys() != set(names):
-        raise ValueError(
+        raise InputError(
             f"{path} holds the arrays {list(arrays)}, but the program's inputs are {names}. "
             "Save one array under each of those names."
         )
@@ -66,7 +91,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
         try:
             return dict(np.load(file, allow_pickle=False).items())
         except (AttributeError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is not an .npz file of arrays, or is truncated. Write it with numpy.savez."
             ) from error
 

@@ -155,12 +155,14 @@ def rename_onnx_interface(
 
 
 def write_export_report(
-    path: Path, program: ExportedProgram, model: Any, result: str, profile: str | None
+    path: Path, program: ExportedProgram | None, model: Any, result: str, profile: str | None
 ) -> None:
-    """The Markdown report of ``torch.onnx.export(report=True)``."""
-    status = private(f"{_EXPORTER}._reporting", "ExportStatus")(
-        torch_export_non_strict=True, onnx_translation=model is not None
-    )
-    private(f"{_EXPORTER}._reporting", "create_onnx_export_report")(
-        path, result, program, export_status=status, profile_result=profile, model=model
-    )
+    """The Markdown report of ``torch.onnx.export(report=True)``. No program: capture failed."""
+    module = f"{_EXPORTER}._reporting"
+    status = private(module, "ExportStatus")(torch_export_non_strict=program is not None)
+    options = {"export_status": status, "profile_result": profile}
+    if program is None:
+        private(module, "create_torch_export_error_report")(path, result, **options)
+    else:
+        status.onnx_translation = model is not None
+        private(module, "create_onnx_export_report")(path, result, program, model=model, **options)

@@ -40,7 +40,7 @@ class Diagnostics:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         profile = self._stop_profiler()
-        if self._report and self._exported is not None:
+        if self._report:
             result = "".join(traceback.format_exception(error)) if error else self._result
             write_export_report(self._artifact(".md"), self._exported, self._model, result, profile)
         elif profile:
@@ -56,14 +56,18 @@ class Diagnostics:
             torch.export.save(exported, self._artifact(".pt2"))
         self.say("Promote, decompose and translate the graph...")
 
-    def finished(self, program: ONNXProgram, check: bool) -> None:
+    def translated(self, program: ONNXProgram) -> None:
         self._model = program.model
-        if check and self._exported is not None:
-            verdict = verify(self._exported, program)
-            self._result = str(verdict)
-            self.say(self._result)
-            if not verdict.ok:
-                _logger.warning("%s", verdict)
+
+    def verify(self, exported: ExportedProgram, program: ONNXProgram) -> None:
+        try:
+            verdict = verify(exported, program)
+            self._result, passed = str(verdict), verdict.ok
+        except Exception as error:  # The export itself succeeded, and the caller gets it.
+            self._result, passed = f"The graph could not be verified: {error}", False
+        self.say(self._result)
+        if not passed:
+            _logger.warning("%s", self._result)
 
     def _artifact(self, suffix: str) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)

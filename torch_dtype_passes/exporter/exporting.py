@@ -15,6 +15,7 @@ from ..backends.target import Target, as_target
 from ..compat import onnx_exporter
 from ..compat.operators import OpOverload, autocast_disabled
 from ..compat.tracing_lock import graph_work
+from ..errors import InputError
 from ..fx.autocast import note_current_state
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
@@ -81,7 +82,7 @@ def export(
     target = as_target(target)
     opset = opset_version or onnx_exporter.default_opset()
     if not isinstance(opset, int) or not 7 <= opset <= NEWEST_OPSET:
-        raise ValueError(
+        raise InputError(
             f"The exporter cannot write opset_version={opset!r}. Use one from 18 to {NEWEST_OPSET}."
         )
     translations = dict(custom_translation_table or {})
@@ -110,17 +111,18 @@ def export(
         )
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
-        diagnostics.finished(program, verify)
+        diagnostics.translated(program)
+        if f is not None:
+            save(
+                program,
+                f,
+                include_initializers=export_params,
+                keep_initializers_as_inputs=keep_initializers_as_inputs,
+                external_data=external_data,
+            )
+        if verify:
+            diagnostics.verify(model, program)
     policy.selection.warn_about_unmatched()
-
-    if f is not None:
-        save(
-            program,
-            f,
-            include_initializers=export_params,
-            keep_initializers_as_inputs=keep_initializers_as_inputs,
-            external_data=external_data,
-        )
     return program
 
 
@@ -145,7 +147,7 @@ def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> No
     if unknown := sorted(options.keys() - _LEGACY_OPTIONS):
         raise TypeError(f"export() got unexpected keyword arguments {unknown}.")
     if not dynamo:
-        raise ValueError("export works on torch.export's graphs only. Leave out dynamo=False.")
+        raise InputError("export works on torch.export's graphs only. Leave out dynamo=False.")
     if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise TypeError(
             f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}."

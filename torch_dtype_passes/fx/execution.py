@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ..compat.operators import autocast_disabled
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves
+from ..errors import InputError
 from ..rules.lattice import name_of
 from .nodes import dtype_of
 from .program_draft import ProgramDraft
@@ -25,16 +26,16 @@ def checked_inputs(
         values = flat_inputs(exported, args, kwargs)
     except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         problem = " ".join(str(error).split()).rstrip(".")
-        raise ValueError(f"{what} do not fit the program: {problem}. {remedy}.") from error
+        raise InputError(f"{what} do not fit the program: {problem}. {remedy}.") from error
     for node, value in zip(exported.graph.find_nodes(op="placeholder"), values, strict=True):
         dtype = dtype_of(node)
         if dtype is not None and value.dtype != dtype:
-            raise ValueError(
+            raise InputError(
                 f"{what} do not fit the program: {node.name!r} must be {name_of(dtype)}, "
                 f"not {name_of(value.dtype)}. {remedy}."
             )
         if dtype is not None and value.is_meta:
-            raise ValueError(
+            raise InputError(
                 f"{node.name!r} is on the meta device, so it cannot run. Load real data."
             )
     return values

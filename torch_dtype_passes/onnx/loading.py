@@ -2,15 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from torch.onnx import ONNXProgram
 
+from ..errors import InputError
+from .metadata import every_node
 
-def as_model(program: Any, function: str) -> ir.Model:
+AnyModel = ONNXProgram | ir.Model | onnx.ModelProto | str | os.PathLike[str]
+
+
+def as_model(program: AnyModel, function: str) -> ir.Model:
     """The model of an ONNXProgram, a proto or a file. External data is not read until needed."""
     if isinstance(program, ONNXProgram):
         return program.model
@@ -28,20 +32,32 @@ def as_model(program: Any, function: str) -> ir.Model:
     try:
         model = ir.load(path, format="protobuf")
     except (DecodeError, UnicodeDecodeError, ir.serde.SerdeError) as error:
-        raise ValueError(complaint) from error
+        raise InputError(complaint) from error
     if not model.opset_imports or not (model.graph.outputs or len(model.graph)):
-        raise ValueError(complaint)
+        raise InputError(complaint)
     return model
+
+
+def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    """The weights and constants whose data lies in other files."""
+    weights = [
+        value.const_value for graph in model.graphs() for value in graph.initializers.values()
+    ]
+    constants = [
+        attribute.value
+        for node in every_node(model)
+        for attribute in node.attributes.values()
+        if attribute.type == ir.AttributeType.TENSOR
+    ]
+    return [tensor for tensor in (*weights, *constants) if isinstance(tensor, ir.ExternalTensor)]
 
 
 def require_weights(model: ir.Model) -> None:
     """Raises if a file of external data is missing or too short."""
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        if isinstance(tensor, ir.ExternalTensor):
-            path = Path(tensor.path)
-            if not path.is_file() or path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-                raise ValueError(
-                    f"The model's weights belong in {path}, which is missing or truncated. "
-                    "Keep that file beside the model."
-                )
+    for tensor in external_tensors(model):
+        path = Path(tensor.path)
+        if not path.is_file() or path.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(
+                f"The model's weights belong in {path}, which is missing or truncated. "
+                "Keep that file beside the model."
+            )

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 
 from ..compat.operators import autocast_disabled
 from ..compat.tracing_lock import graph_work
+from ..errors import InputError
 from ..fx.execution import checked_inputs, tensors_in
 from ..fx.nodes import (
     ancestor_ops,
@@ -83,7 +84,7 @@ def lower_precision(
         )
         measured.append(Sample(inputs, measure(draft, inputs, ranges, f"sample {number}")))
     if not measured:
-        raise ValueError("lower_precision got no samples. Give at least one tuple of real inputs.")
+        raise InputError("lower_precision got no samples. Give at least one tuple of real inputs.")
 
     candidates = find_candidates(draft, dtype)
     pinned = [
@@ -115,15 +116,15 @@ def lower_precision(
 def _check_arguments(exported: ExportedProgram, dtype: torch.dtype, tolerance: float) -> None:
     require_program(exported, "lower_precision")
     if dtype not in HALVES:
-        raise ValueError(
+        raise InputError(
             f"lower_precision lowers to torch.float16 or torch.bfloat16, not {dtype!r}."
         )
     if not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
-        raise ValueError(
+        raise InputError(
             f"tolerance must be a relative error above 0, such as 1e-2, not {tolerance!r}."
         )
     if not any(dtype_of(node) == torch.float32 for node in exported.graph.nodes):
-        raise ValueError("The program has no float32 value to lower. Export the model in float32.")
+        raise InputError("The program has no float32 value to lower. Export the model in float32.")
 
 
 def _promotion_only() -> Policy:

@@ -10,12 +10,11 @@ from typing import Any
 import onnx_ir as ir
 from torch import fx
 from torch.export import ExportedProgram
-from torch.onnx import ONNXProgram
 
 from ..compat.symbols import example_size
 from ..fx import nodes
 from ..onnx import graphs, metadata
-from ..onnx.loading import as_model
+from ..onnx.loading import AnyModel, as_model
 from ..onnx.passes.label_casts import LabelCasts
 from ..origin import Origin
 from ..reasons import FLOAT32_KEY, REASON_KEY
@@ -110,7 +109,7 @@ def _short(source: str) -> str:
     return os.path.basename(place) + separator + code
 
 
-def explain(program: ExportedProgram | ONNXProgram | str | os.PathLike[str]) -> Explanation:
+def explain(program: ExportedProgram | AnyModel) -> Explanation:
     """Every cast in an ExportedProgram, an ONNXProgram or an ONNX file, with its reason."""
     if isinstance(program, ExportedProgram):
         fx_nodes = list(nodes.all_nodes(program.graph_module))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
+from ..errors import InputError
+
 Promotion = Literal["default", "int_to_float", "int_to_long", "bool_to_long", "double", "none"]
 Result = Literal["same", "real", "complex", "bool", "truth", "int32", "int64", "first", "recorded"]
 Work = Literal["arithmetic", "exact", "contraction"]
@@ -74,4 +76,4 @@ class Rule:
 
 def _require(field: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"Rule({field}=) got {value!r}. Use one of {choices}.")
+        raise InputError(f"Rule({field}=) got {value!r}. Use one of {choices}.")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from ..compat.operators import OpOverload, OpOverloadPacket
+from ..errors import InputError
 from . import variants
 from .rule import Rule
 from .schemas import aten, functional_form, overloads, parameters, written_arguments
@@ -327,7 +328,7 @@ def rules_with(custom: Mapping[OpOverload, Rule] | None) -> Mapping[OpOverload, 
             )
         for op in overloads(key):
             if unknown := [name for name in rule.arguments if name not in parameters(op)]:
-                raise ValueError(
+                raise InputError(
                     f"The rule for {op} names {unknown}, but its arguments are "
                     f"{list(parameters(op))}. Use the names in the op's schema."
                 )

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_leaves, tree_map
+from ..errors import InputError
 from ..fx.execution import Execution
 from ..fx.nodes import dtype_of, op_of, origin_of
 from ..fx.passes.resolve_autocast import resolve_autocast
@@ -105,7 +106,12 @@ def run_baseline(exported: ExportedProgram, inputs: Sequence[Any]) -> Baseline:
             checkpoint = Checkpoint(origin, eager.dtype, eager, sample(value))
             checkpoints[origin.module, origin.source, shape].append(checkpoint)
 
-    eager = Execution(draft, remember).outputs(inputs)
+    try:
+        eager = Execution(draft, remember).outputs(inputs)
+    except (AssertionError, IndexError, RuntimeError) as error:
+        raise InputError(
+            f"The model itself fails on these inputs ({error}). Give inputs that it accepts."
+        ) from error
     reference = _Widened(draft, narrow, wide, pair).outputs(inputs)
     return Baseline(eager, reference, narrowest, dict(checkpoints))
 

@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.onnx import ONNXProgram
 
 from ..backends.strict_runner import Probe, StrictRunner
 from ..compat.onnx_exporter import capture
 from ..compat.tracing_lock import graph_work
+from ..errors import InputError
 from ..fx.execution import checked_inputs, tensors_in
-from ..onnx.loading import as_model, require_weights
+from ..onnx.loading import AnyModel, as_model, require_weights
 from ..onnx.metadata import origin_of
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
@@ -28,7 +27,7 @@ from .sketches import Sketch, sketch
 
 def verify(
     model: torch.nn.Module | ExportedProgram,
-    onnx_program: ONNXProgram | str | os.PathLike[str],
+    onnx_program: AnyModel,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -47,7 +46,7 @@ def verify(
         progress: Whether to print each step on stderr.
     """
     if tolerance is not None and not tolerance >= 0:
-        raise ValueError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}.")
+        raise InputError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}.")
     args, kwargs = _the_call(model, args, kwargs)
     onnx_model = as_model(onnx_program, "verify")
     require_weights(onnx_model)
@@ -91,7 +90,7 @@ def _the_call(model: Any, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict
         )
     if args is None and kwargs is None:
         if not isinstance(model, ExportedProgram) or model.example_inputs is None:
-            raise ValueError(
+            raise InputError(
                 "verify has no inputs to run. Pass args (--inputs on the command line)."
             )
         args, kwargs = model.example_inputs
@@ -130,7 +129,7 @@ def _judge_outputs(
         _as_in_onnx(run, len(results)) for run in (baseline.eager, baseline.reference)
     )
     if len(eagers) != len(results):
-        raise ValueError(
+        raise InputError(
             f"The model returns {len(eagers)} tensors and the ONNX graph {len(results)}. "
             "Give the graph that was exported from this model."
         )
