@@ -10,13 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CPU, OLDEST_TORCH, TOLERANCES, Function, assert_right, aten, copies, randn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
-from benchmarks.conformance.calls import Call
+from benchmarks.conformance.call import Call
+from benchmarks.conformance.cuda_autocast import available, fakes, on_the_cpu, traced
 from torch_dtype_passes.compat.operators import aten_ops
 
 F16, F32 = torch.float16, torch.float32
@@ -24,27 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(autouse=True)
-def _cuda_autocast_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-
-
-def fakes(args, device):
-    with FakeTensorMode():
-        return tuple(torch.empty(a.shape, dtype=a.dtype, device=device) for a in args)
-
-
-def on_the_cpu(module):
-    """The same graph, to run on real tensors."""
-
-    def moved(argument):
-        return torch.device("cpu") if isinstance(argument, torch.device) else argument
-
-    for node in module.graph.nodes:
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
-        if node.target in (aten._softmax.default, aten._log_softmax.default) and node.args[2]:
-            softmax = node.target  # Only CUDA's kernel takes `half_to_float`.
-            node.target = lambda x, dim, _, softmax=softmax: softmax(x.float(), dim, False)
-    return torch.fx.Interpreter(module).run
+def _cuda_autocast_without_a_gpu():
+    with available():
+        yield
 
 
 def autocast(function, device):
@@ -56,18 +37,14 @@ def autocast(function, device):
 
 
 def truth(function, args, device):
-    if device == "cpu":
-        return autocast(function, device)(*copies(args))
-    inputs = fakes(args, device)
-    with inputs[0].fake_mode:
-        trace = make_fx(autocast(function, device))(*inputs)
-    return on_the_cpu(trace)(*copies(args))
+    inside = autocast(function, device)
+    return (inside if device == "cpu" else traced(inside, args))(*copies(args))
 
 
 def captured(function, args, device, around):
     module = Function(function if around else autocast(function, device))
     with torch.autocast(device, dtype=F16) if around else contextlib.nullcontext():
-        return torch.export.export(module, args if device == "cpu" else fakes(args, device))
+        return torch.export.export(module, args if device == "cpu" else fakes(args))
 
 
 def assert_resolved(function, args, device, around=False):
@@ -287,7 +264,7 @@ def test_cuda_autocast_reaches_onnx(name):
 def test_an_autocast_around_our_own_capture_needs_no_trace_in_the_graph():
     function, args = lambda x: F.interpolate(x, scale_factor=2.0), (randn(1, 2, 4),)
     with torch.autocast("cuda"):
-        program = tdp.export(Function(function), fakes(args, "cuda"), target=CPU)
+        program = tdp.export(Function(function), fakes(args), target=CPU)
     assert_right(program, truth(function, args, "cuda"), args)
 
 

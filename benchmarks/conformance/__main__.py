@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import gc
 import json
 import logging
@@ -17,10 +18,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from ..warm_torch import cache_export_setup
-from .calls import draw
-from .judge import PATHS, SILENTLY_WRONG, evaluate, judge
-
-STAGES = ["pass", "refused", "capture", "export", "invalid", "load", "crash", *SILENTLY_WRONG]
+from . import calls
+from .judge import OUTCOMES, PATHS, evaluate, judge
 
 
 def _prepare():
@@ -31,13 +30,13 @@ def _prepare():
     cache_export_setup()
 
 
-def _work(connection, seed, paths):
+def _work(connection, draw, paths):
     _prepare()
-    draw(seed, 0)
+    draw(0)
     gc.freeze()  # The collector need not walk torch and OpInfo again and again.
     while True:
         index, isolated = connection.recv()
-        call = draw(seed, index)
+        call = draw(index)
         connection.send(str(call))
         connection.send({isolated: judge(call, isolated)} if isolated else evaluate(call, paths))
 
@@ -45,14 +44,14 @@ def _work(connection, seed, paths):
 class Worker:
     """A process that judges calls. If the runtime crashes it, the sweep goes on with a new one."""
 
-    def __init__(self, seed, paths):
-        self.seed, self.paths = seed, paths
+    def __init__(self, draw, paths):
+        self.draw, self.paths = draw, paths
         self._start()
 
     def _start(self):
         self.connection, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.Process(
-            target=_work, args=(theirs, self.seed, self.paths), daemon=True
+            target=_work, args=(theirs, self.draw, self.paths), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -68,7 +67,7 @@ class Worker:
         except EOFError:
             self._start()
         if isolated:
-            return {isolated: ("crash", "the process died")}
+            return {isolated: ("does not run", "the process died")}
         verdicts = {}
         for path in self.paths:  # Once more, a path at a time, to find the one that crashes.
             self.submit(self.index, path)
@@ -76,12 +75,12 @@ class Worker:
         return verdicts
 
 
-def sweep(seed, calls, paths, jobs):
-    """Yields a record for each call drawn, until ``calls`` of them were not set aside."""
-    workers = {Worker(seed, paths) for _ in range(jobs)}
+def sweep(draw, wanted, paths, jobs):
+    """Yields a record for each call drawn, until ``wanted`` of them could be captured."""
+    workers = {Worker(draw, paths) for _ in range(jobs)}
     drawn, judged, busy = 0, 0, set()
-    while judged < calls:
-        for worker in list(workers - busy)[: calls - judged - len(busy)]:
+    while judged < wanted:
+        for worker in list(workers - busy)[: wanted - judged - len(busy)]:
             worker.submit(drawn)
             busy.add(worker)
             drawn += 1
@@ -95,27 +94,29 @@ def sweep(seed, calls, paths, jobs):
 
 def summarize(records, paths, console):
     judged = [record for record in records if record["verdicts"]]
-    table = Table(
-        "path", *STAGES, title=f"{len(judged)} calls, {len(records) - len(judged)} set aside"
-    )
-    for path in paths:
-        counts = collections.Counter(record["verdicts"][path][0] for record in judged)
-        table.add_row(path, *(str(counts[stage]) for stage in STAGES))
+    title = f"{len(judged)} calls, and {len(records) - len(judged)} that cannot be captured"
+    table = Table("outcome", *paths, "meaning", title=title)
+    counts = [collections.Counter(r["verdicts"][path][0] for r in judged) for path in paths]
+    for outcome, meaning in OUTCOMES.items():
+        table.add_row(outcome, *(str(count[outcome]) for count in counts), meaning)
+    has_failed = False
     for record in judged:
+        stock_is_right = record["verdicts"].get("stock", [""])[0] == "right"
         for path in (path for path in paths if path != "stock"):
-            stage, detail = record["verdicts"][path]
-            if stage != "pass":
-                note = " (stock passes)" * (record["verdicts"].get("stock", [""])[0] == "pass")
-                print(f"#{record['index']} {path} {stage}{note}: {record['call']}: {detail}")
+            outcome, detail = record["verdicts"][path]
+            if outcome != "right" and (stock_is_right or outcome not in ("refused", "no lowering")):
+                has_failed |= path == "export"
+                note = " (stock is right)" * stock_is_right
+                print(f"#{record['index']} {path} {outcome}{note}: {record['call']}: {detail}")
     console.print(table)
-    failures = [r["verdicts"] for r in judged if r["verdicts"]["export"][0] != "pass"]
-    return any(v["export"][0] != "refused" or v.get("stock", [""])[0] == "pass" for v in failures)
+    return has_failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
+    parser.add_argument("--family", help="only this one of the families in calls.py, op by op")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--no-drop-in", action="store_true")
     parser.add_argument("--no-stock", action="store_true", help="except where export fails")
@@ -128,11 +129,12 @@ def main():
     options = parser.parse_args()
     left_out = {"drop-in": options.no_drop_in, "stock": options.no_stock}
     paths = [path for path in PATHS if not left_out.get(path)]
+    draw = functools.partial(calls.draw, options.seed, family=options.family)
 
     if options.replay:
         _prepare()
         for index in options.replay:
-            call = draw(options.seed, index)
+            call = draw(index)
             print(
                 f"#{index} {call}", *(f"  {path}: {judge(call, path)}" for path in paths), sep="\n"
             )
@@ -140,7 +142,7 @@ def main():
     records = []
     with Progress(console=Console(stderr=True)) as progress:
         task = progress.add_task(f"seed {options.seed}", total=options.calls)
-        for record in sweep(options.seed, options.calls, paths, options.jobs):
+        for record in sweep(draw, options.calls, paths, options.jobs):
             records.append(record)
             progress.advance(task, record["verdicts"] is not None)
             if options.log:

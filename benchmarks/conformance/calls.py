@@ -1,17 +1,18 @@
 """Draws calls. A seed and an index name a call for good, so any one can be replayed."""
 
+import contextlib
 import functools
 import random
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils import _pytree as pytree
 
-HALVES = [torch.float16, torch.bfloat16]
-FLOATS = [*HALVES, torch.float32, torch.float64]
+from .call import FLOATS, HALVES, Call
+
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS]
 
 # Ops of several operands that OpInfo does not class as binary, and how many operands promote.
@@ -23,72 +24,39 @@ N_ARY = {
 # Reductions and scans that OpInfo does not class as reductions.
 ALONG_DIM = "softmax log_softmax cumsum cumprod logsumexp logcumsumexp aminmax var_mean std_mean"
 # Their results are random, uninitialized, or not defined where indices repeat.
-UNCOMPARABLE = re.compile(
-    r"""dropout|rrelu|fractional|jiterator|max_unpool|multi_head_attention|rand|bernoulli|normal$
+RANDOM = re.compile(
+    r"""dropout|rrelu|fractional|max_unpool|rand|bernoulli|normal$
     |multinomial|uniform|cauchy|exponential|geometric|empty|lowrank|resize_""",
     re.VERBOSE,
 )
-
-
-@dataclass
-class Call:
-    name: str
-    function: object
-    args: tuple
-    kwargs: dict
-    is_composite: bool = False  # More than one step of arithmetic, as a layer or a matmul is.
-
-    @property
-    def tensors(self):
-        return tuple(v for v in pytree.tree_leaves((self.args, self.kwargs)) if torch.is_tensor(v))
-
-    def __call__(self, *tensors):
-        remaining = iter(tensors)
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda _: next(remaining), (self.args, self.kwargs)
-        )
-        return self.function(*args, **kwargs)
-
-    def converted(self, convert):
-        """The same call with each tensor and ``dtype=`` argument in the dtype that it maps to."""
-
-        def change(value):
-            if torch.is_tensor(value):
-                return value.to(convert(value.dtype))
-            return convert(value) if isinstance(value, torch.dtype) else value
-
-        return Call(self.name, self.function, *pytree.tree_map(change, (self.args, self.kwargs)))
-
-    def __str__(self):
-        def show(value):
-            return f"{str(value.dtype)[6:]}{list(value.shape)}" if torch.is_tensor(value) else value
-
-        args, kwargs = pytree.tree_map(show, (self.args, self.kwargs))
-        parts = [*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())]
-        return f"{self.name}({', '.join(parts)})"
+# Equal values may come in any order, and a repeated index may be written in any order.
+SORTING = ("topk", "sort", "argsort")
+ORDERING = re.compile("argmax|argmin|amax|amin")  # ONNX leaves open what these do with NaN.
+WRITING = re.compile("scatter|put|index_copy")
 
 
 @functools.cache
 def _families():
-    ops = [op for op in opinfo.op_db if not UNCOMPARABLE.search(op.name)]
-    functional = [op for op in ops if op.name.startswith("nn.functional.")]
+    """Each family's weight, how it builds a call, and the ops that it draws from."""
+    ops = [op for op in opinfo.op_db if not RANDOM.search(op.name)]
     along = [op for op in ops if op.name in ALONG_DIM.split() and not op.variant_test_name]
     along += [op for op in ops if op.variant_test_name == "reduction_with_dim"]
     reductions = [
         op for op in ops if isinstance(op, opinfo.ReductionOpInfo) and "masked" not in op.name
     ]
-    return [
-        (20, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
-        (7, _n_ary, [op for op in ops if op.name in N_ARY]),
-        (15, _unary, [op for op in ops if isinstance(op, opinfo.UnaryUfuncInfo)]),
-        (13, _reduction, reductions + along),
-        (20, _sampled, functional),
-        (
-            25,
-            _sampled,
-            [op for op in ops if type(op) is opinfo.OpInfo and "nn.functional" not in op.name],
-        ),
-    ]
+    # Layers count three times: they are what autocast lists, and what models are made of.
+    mostly_layers = ops + 2 * [op for op in ops if op.name.startswith("nn.functional.")]
+    return {
+        "binary": (14, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
+        "n-ary": (5, _n_ary, [op for op in ops if op.name in N_ARY]),
+        "unary": (8, _unary, [op for op in ops if isinstance(op, opinfo.UnaryUfuncInfo)]),
+        "reduction": (8, _reduction, reductions + along),
+        "cpu-autocast": (6, functools.partial(_under_autocast, device="cpu"), mostly_layers),
+        "cuda-autocast": (6, functools.partial(_under_autocast, device="cuda"), mostly_layers),
+        "dynamic": (12, _dynamic, mostly_layers),
+        "float64-default": (6, _float64_default, ops),
+        "op_db": (0, _sampled, opinfo.op_db),
+    }
 
 
 def _tensor(rng, dtype, shape=(4, 4), domain=(None, None), nonzero=False):
@@ -174,40 +142,87 @@ def _reduction(rng, op):
     return Call(op.name, op.op, (_tensor(rng, rng.choice(DTYPES), (3, 8)),), kwargs)
 
 
-def _sampled(rng, op):
+def _sampled(rng, op, dtype=None):
     """One of OpInfo's own samples."""
-    dtype = rng.choice(FLOATS if rng.random() < 0.75 else DTYPES)
+    dtype = dtype or rng.choice(FLOATS if rng.random() < 0.75 else DTYPES)
     sample = rng.choice(list(op.sample_inputs("cpu", dtype, set_seed=False)))
-    if sample.kwargs.get("dropout_p"):
-        raise ValueError("the result is random")
-    if (
-        op.name in ("topk", "sort", "argsort")
-        and sample.input.unique().numel() < sample.input.numel()
-    ):
-        raise ValueError("equal values may come in any order")
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, torch.clone, ((sample.input, *sample.args), dict(sample.kwargs))
     )
-    return Call(op.name.replace("nn.functional", "F"), op.op, args, kwargs, is_composite=True)
+    is_random = bool(RANDOM.search(op.name) or kwargs.get("dropout_p") or kwargs.get("training"))
+    name = op.name.replace("nn.functional", "F")
+    return Call(name, op.op, args, kwargs, is_composite=True, is_random=is_random)
 
 
-def draw(seed, index):
-    """A call that eager accepts."""
+def _under_autocast(rng, op, device):
+    """Operands are float32 or half, as weights and activations are."""
+    call, dtype = _sampled(rng, op, torch.float32), rng.choice(HALVES)
+    tensors = [
+        t.to(dtype) if t.dtype == torch.float32 and rng.random() < 0.5 else t for t in call.tensors
+    ]
+    return replace(call.with_tensors(tensors), autocast=(device, dtype))
+
+
+def _dynamic(rng, op):
+    """Every axis of one size is dynamic, and is run at another size too."""
+    call = _sampled(rng, op)
+    size = rng.choice([n for tensor in call.tensors for n in tensor.shape if n > 1])
+    others = [1, size - 1] if WRITING.search(op.name) else [1, size - 1, size + 1, 2 * size + 1]
+    picks = torch.arange(rng.choice(others)) % size
+
+    def resized(tensor):
+        for axis in (axis for axis, n in enumerate(tensor.shape) if n == size):
+            tensor = tensor.index_select(axis, picks)
+        return tensor
+
+    other = call.with_tensors(map(resized, call.tensors))
+    call = replace(call, resized=other)
+    # The captured program itself must hold at the other size, or no exporter could.
+    program = call.capture().module()
+    torch.testing.assert_close(program(*other.copies()), other.eager(), equal_nan=True)
+    return call
+
+
+def _float64_default(rng, op):
+    dtype = rng.choice([torch.float64, torch.float32, torch.int64, torch.int32, torch.bool])
+    return replace(_sampled(rng, op, dtype), default_dtype=torch.float64)
+
+
+def _is_comparable(call):
+    values = call.tensors[0] if call.name in SORTING else torch.empty(0)
+    if values.unique().numel() < values.numel():
+        return False
+    if ORDERING.search(call.name) and any(tensor.isnan().any() for tensor in call.tensors):
+        return False
+    with call.conditions():
+        results = call.eager()
+    tensors = (*results, *call.tensors)
+    are_dense = all(torch.is_tensor(t) and t.layout == torch.strided for t in tensors)
+    return bool(results) and are_dense and (not call.resized or _is_comparable(call.resized))
+
+
+def draw(seed, index, family=None):
+    """A call that eager accepts. Two in five walk through ``op_db``, so that no entry is missed."""
     rng = random.Random(f"{seed}:{index}")
     families = _families()
-    _, build, ops = rng.choices(families, [weight for weight, _, _ in families])[0]
-    while True:
+    if family:
+        _, build, ops = families[family]
+        op = ops[index % len(ops)]
+    elif index % 5 < 2:
+        _, build, ops = families["op_db"]
+        op = ops[(index // 5 * 2 + index % 5) % len(ops)]
+    else:
+        choices = list(families.values())
+        _, build, ops = rng.choices(choices, [weight for weight, _, _ in choices])[0]
         op = rng.choice(ops)
+    while True:
         for _ in range(8):
             torch.manual_seed(rng.getrandbits(32))
             random.seed(rng.getrandbits(32))  # Some of OpInfo's samples draw from it.
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    call = build(rng, op)
-                    results = pytree.tree_leaves(call(*(t.clone() for t in call.tensors)))
-            except Exception:  # Eager refuses this mix, so draw another.
-                continue
-            tensors = (*results, *call.tensors)
-            if results and all(torch.is_tensor(t) and t.layout == torch.strided for t in tensors):
-                return call
+            # Where eager refuses this mix, draw another.
+            with contextlib.suppress(Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                call = build(rng, op)
+                if _is_comparable(call):
+                    return call
+        op = rng.choice(ops)

@@ -4,16 +4,23 @@ import contextlib
 
 import onnx
 import torch
-from torch.onnx._internal.exporter._errors import TorchExportError
-from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes.backends.strict_runner import StrictRunner
 
-from .calls import FLOATS, HALVES
+from .call import FLOATS, HALVES
 
 TARGET = "onnxruntime-cpu"
-SILENTLY_WRONG = ("dtype", "value")
+OUTCOMES = {
+    "right": "eager's dtypes, shapes and values",
+    "refused": "a DtypeError that names the cause",
+    "no lowering": "the exporter has no translation of an op",
+    "export error": "any other error from the export",
+    "invalid": "a graph that ONNX's full checker rejects",
+    "no kernel": "a valid graph that the runtime has no kernel for",
+    "does not run": "any other error from the runtime, or a crash",
+    "silently wrong": "it runs, with another dtype, shape or value than eager",
+}
 # A value may be off by this share of itself, plus this share of its output's typical size.
 TOLERANCES = {
     torch.float16: 4e-3,
@@ -23,44 +30,29 @@ TOLERANCES = {
 }
 
 
-class Wrapper(torch.nn.Module):
-    def __init__(self, call):
-        super().__init__()
-        self.call = call
-
-    def forward(self, *tensors):
-        return tuple(pytree.tree_leaves(self.call(*tensors)))
+def stock(exported):
+    return torch.onnx.export(exported, verbose=False)
 
 
-def stock(module, tensors):
-    return torch.onnx.export(module, tensors, verbose=False)
+def ours(exported):
+    return tdp.export(exported, target=TARGET)
 
 
-def ours(module, tensors):
-    return tdp.export(module, tensors, target=TARGET)
-
-
-def drop_in(module, tensors):
-    promoted = tdp.promote_types(torch.export.export(module, tensors))
-    return tdp.legalize(torch.onnx.export(promoted, verbose=False), TARGET)
+def drop_in(exported):
+    return tdp.legalize(stock(tdp.promote_types(exported)), TARGET)
 
 
 PATHS = {"stock": stock, "export": ours, "drop-in": drop_in}
 
 
-def _fresh(call):
-    return tuple(tensor.clone() for tensor in call.tensors)
-
-
 def _run_eager(call):
-    results = Wrapper(call)(*_fresh(call))
-    return [torch.view_as_real(r.resolve_conj()) if r.is_complex() else r for r in results]
+    return [torch.view_as_real(r.resolve_conj()) if r.is_complex() else r for r in call.eager()]
 
 
 def _precise(call, eager):
     """The same call in float64, which shows how far eager's own rounding goes."""
     try:
-        wide = _run_eager(call.converted(lambda d: torch.float64 if d.is_floating_point else d))
+        wide = _run_eager(call.in_float64())
     except Exception:
         return eager
     return [w if w.shape == e.shape else e for w, e in zip(wide, eager, strict=True)]
@@ -73,9 +65,10 @@ def _conditioning(call, precise):
     """
     spread = [torch.zeros_like(value, dtype=torch.float64) for value in precise]
     floats = [tensor.dtype for tensor in call.tensors if tensor.dtype in (*HALVES, torch.float32)]
+    floats += call.autocast[1:] if call.autocast else ()
     if not floats or not call.is_composite:
         return spread
-    wide = call.converted(lambda d: torch.float64 if d.is_floating_point else d)
+    wide = call.in_float64()
     noise = max(torch.finfo(dtype).eps for dtype in floats) / 2
     for _ in range(8):
         moved = [
@@ -83,15 +76,15 @@ def _conditioning(call, precise):
             for t in wide.tensors
         ]
         with contextlib.suppress(Exception):
-            for most, value, exact in zip(spread, Wrapper(wide)(*moved), precise, strict=True):
+            for most, value, exact in zip(
+                spread, _run_eager(wide.with_tensors(moved)), precise, strict=True
+            ):
                 torch.maximum(most, (value - exact).abs().nan_to_num(0, 0, 0), out=most)
     return spread
 
 
 def mismatch(got, want, precise, conditioning=0):
     """A description of how ``got`` is wrong, or None."""
-    if got.shape != want.shape:
-        return f"shape {list(got.shape)}, eager {list(want.shape)}"
     if want.is_floating_point():
         tolerance = TOLERANCES[want.dtype]
         got, want, precise = got.double(), want.double(), precise.double()
@@ -122,33 +115,24 @@ def mismatch(got, want, precise, conditioning=0):
     return f"{int(wrong.sum())}/{wrong.numel()} differ: {examples}"
 
 
-def judge(call, path):
-    """The stage at which the call fails, or "pass", and a detail."""
-    stage = "export"
-    try:
-        program = PATHS[path](Wrapper(call).eval(), _fresh(call))
-        stage = "invalid"
-        onnx.checker.check_model(program.model_proto, full_check=True)
-        stage = "load"
-        runs = [program(*_fresh(call))]
-        eager = _run_eager(call)
-        if any(tensor.dtype in HALVES for tensor in (*call.tensors, *eager)):
-            runs.append(StrictRunner(program.model)(*_fresh(call)))
-    except tdp.DtypeError as error:
-        return "refused", str(error)
-    except Exception as error:
-        stage = "capture" if isinstance(error, TorchExportError) else stage
-        while error.__cause__ is not None:
-            error = error.__cause__
-        return stage, f"{type(error).__name__}: {error}"[:400]
+def difference(call, program, *, plain=True):
+    """How the program's outputs differ from eager's, or None.
 
+    A half graph runs with true half rounding, and with ``plain`` on onnxruntime as it is too.
+    """
+    eager = _run_eager(call)
+    runs = [program(*call.copies())] if plain else []
+    if not plain or call.autocast or any(t.dtype in HALVES for t in (*call.tensors, *eager)):
+        runs.append(StrictRunner(program.model)(*call.copies()))
     precise = _precise(call, eager)
     conditioning = _conditioning(call, precise)
     for outputs in runs:
-        got, want = [o.dtype for o in outputs], [e.dtype for e in eager]
+        got, want = ([(t.dtype, list(t.shape)) for t in ts] for ts in (outputs, eager))
         if got != want:
-            return "dtype", f"got {got}, eager {want}"
-        for values in zip(outputs, eager, precise, conditioning, strict=True):
+            return f"got {got}, eager {want}"
+        for values in (
+            [] if call.is_random else zip(outputs, eager, precise, conditioning, strict=True)
+        ):
             # Plain onnxruntime skips the rounding of a half intermediate, so it may be exact.
             is_exact = (
                 outputs is not runs[-1]
@@ -156,18 +140,47 @@ def judge(call, path):
                 and not mismatch(values[0], values[2].to(values[0].dtype), values[2])
             )
             if not is_exact and (detail := mismatch(*values)):
-                return "value", detail
-    return "pass", ""
+                return detail
+    return call.resized and difference(call.resized, program, plain=plain)
+
+
+def failure(error, outcome):
+    """The outcome and the detail for an error, given what it is if nothing more is known."""
+    is_ours = isinstance(error, tdp.DtypeError)
+    while not is_ours and error.__cause__ is not None:
+        error = error.__cause__
+    detail = f"{type(error).__name__}: {error}"[:600]
+    if "No ONNX function found" in detail or "No decompositions registered" in detail:
+        return "no lowering", detail
+    if outcome == "does not run" and "NOT_IMPLEMENTED" in detail:
+        return "no kernel", detail
+    return "refused" if is_ours and outcome == "export error" else outcome, detail
+
+
+def judge(call, path):
+    """One of `OUTCOMES`, and a detail. None if ``torch.export`` cannot capture the call."""
+    with call.conditions():
+        try:
+            exported = call.capture()
+        except Exception:
+            return None
+        outcome = "export error"
+        try:
+            program = PATHS[path](exported)
+            outcome = "invalid"
+            onnx.checker.check_model(program.model_proto, full_check=True)
+            outcome = "does not run"
+            detail = difference(call, program)
+        except Exception as error:
+            return failure(error, outcome)
+    return ("silently wrong", detail) if detail else ("right", "")
 
 
 def evaluate(call, paths=tuple(PATHS)):
-    """Each path's verdict, or None if ``torch.export`` cannot capture the call for any exporter.
-
-    Stock is always asked about a call that ``export`` does not pass.
-    """
+    """Each path's verdict, or None. Stock is always asked where ``export`` is not right."""
     verdicts = {path: judge(call, path) for path in paths}
-    if verdicts["export"][0] == "capture":
+    if verdicts["export"] is None:
         return None
-    if verdicts["export"][0] != "pass" and "stock" not in verdicts:
+    if verdicts["export"][0] != "right" and "stock" not in verdicts:
         verdicts["stock"] = judge(call, "stock")
     return verdicts

@@ -22,9 +22,9 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
     """Whether a kernel does less than the registry says."""
     match node.op_type:
         case "ScatterElements" | "ScatterND":
-            return (
-                node.attributes.get_string("reduction", "none") != "none" and binding["T"] in HALVES
-            )
+            reduction = node.attributes.get_string("reduction", "none")
+            orders_bools = reduction in ("min", "max") and binding["T"] == DataType.BOOL
+            return orders_bools or (reduction != "none" and binding["T"] in HALVES)
         case "Resize":
             return node.attributes.get_string("mode") == "cubic" and binding["T1"].is_integer()
         case "GRU" | "LSTM":

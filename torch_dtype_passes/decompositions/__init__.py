@@ -7,6 +7,7 @@ ops that have an ONNX translation or a decomposition here.
 
 from . import (
     activations,
+    adaptive_pooling,
     arithmetic,
     attention,
     bit_casts,
@@ -30,6 +31,7 @@ from . import (
 
 __all__ = [
     "activations",
+    "adaptive_pooling",
     "arithmetic",
     "attention",
     "bit_casts",

@@ -109,3 +109,11 @@ def gelu(x: Tensor, *, approximate: str) -> Tensor:
     if approximate == "tanh":
         return x * 0.5 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
     return x * 0.5 * (x * -math.sqrt(0.5)).erfc()
+
+
+@mends(
+    aten._softmax_backward_data.default,
+    when=lambda call: call["input_dtype"].itemsize > call["output"].itemsize,
+)
+def softmax_backward(*_: Any) -> Tensor:
+    raise NotImplementedError("torch.export goes by its input_dtype, which eager ignores")

@@ -131,7 +131,8 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
         size = _scaled_size(x, scales)
         if corners:  # The sizes alone count then.
             return packet.vec(x, size, corners, None)
-        if any(str(old) == str(new) for old, new in zip(x.shape[2:], size, strict=True)):
+        keeps_a_size = any(str(old) == str(new) for old, new in zip(x.shape[2:], size, strict=True))
+        if keeps_a_size or x.dtype == torch.float64:
             return to_size(x, size, corners, *scales)
         resized = packet.vec(x, None, corners, [_next_float32(scale) for scale in scales])
         for dim, length in enumerate(size, start=2):

@@ -23,6 +23,7 @@ from ..onnx.passes.mend_attributes import MendAttributes
 from ..onnx.passes.remove_redundant_casts import RemoveRedundantCasts
 from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
 from ..onnx.passes.settle_dtypes import SettleDtypes
+from ..onnx.passes.slice_sequences import SliceSequences
 
 
 def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
@@ -36,6 +37,7 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
         LabelCasts()(model)
         RemoveRedundantCasts()(model)
         if optimized:
+            SliceSequences(keep_static=True)(model)  # The optimizer crashes on some others.
             Optimize()(model)
             SettleDtypes()(model)
         _fit_to_target(model, target)
@@ -86,6 +88,7 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
 
 
 def _fit_to_target(model: ir.Model, target: Target) -> None:
+    SliceSequences()(model)
     LabelCasts()(model)
     RemoveRedundantCasts()(model)
     Legalize(backend_for(target, opset_of(model)))(model)

@@ -20,8 +20,8 @@ from .graphs import (
 class Builder:
     """Emits ops, in the dtype of the node being rewritten, in front of it."""
 
-    def __init__(self, node: ir.Node) -> None:
-        dtype = operand(node).dtype
+    def __init__(self, node: ir.Node, dtype: DataType | None = None) -> None:
+        dtype = dtype or operand(node).dtype
         assert dtype is not None
         self.node, self.dtype = node, dtype
         self.emitted: list[ir.Node] = []

@@ -1,11 +1,12 @@
-"""Corrects the attributes with which the exporter's nodes are invalid, or mean something else."""
+"""Corrects the attributes with which the exporter's nodes are invalid, or are misread."""
 
 from collections.abc import Callable
 
 import onnx_ir as ir
 import torch
 
-from ..graphs import TO_TORCH, DataType, operand
+from ..graphs import TO_TORCH, DataType, constant_of, is_op, operand
+from ..identities import Builder
 
 
 def _filler_has_one_dimension(node: ir.Node) -> None:
@@ -57,10 +58,26 @@ def _no_window_starts_in_the_padding(node: ir.Node) -> None:
         attributes.add(ir.AttrInt64s("pads", [*pads[:rank], *ends]))
 
 
+def _real_signal_has_its_own_length(node: ir.Node) -> None:
+    """Unless ``dft_length`` is constant, ONNX infers the spectrum's length for the signal too.
+
+    Runtimes then allocate too little. A Slice that takes everything hides the spectrum's shape.
+    """
+    length, spectrum = (*node.inputs, None)[1], operand(node)
+    is_real = node.attributes.get_int("inverse") and node.attributes.get_int("onesided")
+    if not is_real or length is None or constant_of(length) is not None:
+        return
+    if spectrum.shape is not None or not is_op(spectrum.producer(), "Slice"):
+        op = Builder(node, DataType.INT64)
+        whole = op("Slice", spectrum, [0], op("Add", length, [2]), [-1], to_dtype=spectrum.dtype)
+        node.replace_input_with(0, whole)
+
+
 _MENDS: dict[str, Callable[[ir.Node], None]] = {
     "AveragePool": _no_window_starts_in_the_padding,
     "Cast": _float8_overflows_as_in_eager,
     "ConstantOfShape": _filler_has_one_dimension,
+    "DFT": _real_signal_has_its_own_length,
     "MaxPool": _no_window_starts_in_the_padding,
     "RandomNormalLike": _noise_names_its_dtype,
     "RandomUniformLike": _noise_names_its_dtype,
@@ -72,7 +89,7 @@ class MendAttributes(ir.passes.InPlacePass):
         modified = False
         for node in model.graph.all_nodes():
             if node.domain == "" and node.op_type in _MENDS:
-                before = list(node.attributes.values())
+                before = (*node.inputs, *node.attributes.values())
                 _MENDS[node.op_type](node)
-                modified |= list(node.attributes.values()) != before
+                modified |= (*node.inputs, *node.attributes.values()) != before
         return ir.passes.PassResult(model, modified)
