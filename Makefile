@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[cpu,dev]"
+	$(BIN)/pip install --quiet --editable ".[cpu,dev,tensorrt]"
 	touch $@
 
 demo: $(VENV)/.ready

@@ -13,3 +13,7 @@ REASONS: tuple[Reason, ...] = get_args(Reason)
 FLOAT32_KEY = "pkg.torch_dtype_passes.float32_reason"
 # On a node that a pass inserted: the op in the user's program that it serves.
 OP_KEY = "pkg.torch_dtype_passes.op"
+# On an ONNX node that the target runs on the CPU and not on its GPU: the dtype of its data.
+ON_CPU_KEY = "pkg.torch_dtype_passes.on_cpu"
+# On an ONNX node that a workaround has mended, since `legalize` may run twice.
+MENDED_KEY = "pkg.torch_dtype_passes.mended"

@@ -19,7 +19,7 @@ from rich.table import Table
 
 from ..warm_torch import cache_export_setup
 from . import calls
-from .judge import OUTCOMES, PATHS, evaluate, judge
+from .judge import OUTCOMES, PATHS, TENSORRT_PATHS, evaluate, judge
 
 
 def _prepare():
@@ -99,17 +99,27 @@ def summarize(records, paths, console):
     counts = [collections.Counter(r["verdicts"][path][0] for r in judged) for path in paths]
     for outcome, meaning in OUTCOMES.items():
         table.add_row(outcome, *(str(count[outcome]) for count in counts), meaning)
-    has_failed = False
-    for record in judged:
-        stock_is_right = record["verdicts"].get("stock", [""])[0] == "right"
-        for path in (path for path in paths if path != "stock"):
-            outcome, detail = record["verdicts"][path]
-            if outcome != "right" and (stock_is_right or outcome not in ("refused", "no lowering")):
-                has_failed |= path == "export"
-                note = " (stock is right)" * stock_is_right
-                print(f"#{record['index']} {path} {outcome}{note}: {record['call']}: {detail}")
+    faults = [fault for record in judged for fault in _faults(record, paths)]
+    print(*faults, sep="\n")
     console.print(table)
-    return has_failed
+    return bool(faults)
+
+
+def _faults(record, paths):
+    verdicts = record["verdicts"]
+    stock = next((verdicts[path][0] for path in verdicts if path.startswith("stock")), "")
+    for path in (path for path in paths if not path.startswith("stock")):
+        outcome, detail = verdicts[path]
+        if path == "default on TensorRT":  # It promises only to build where stock's graph is right.
+            is_fault = outcome == "does not build" and stock == "right"
+        elif outcome in ("refused", "no lowering"):
+            # TensorRT builds stock's float64 graphs by narrowing them, which we refuse to do.
+            is_fault = stock == "right" and not (path == "tensorrt" and "float64" in detail)
+        else:
+            is_fault = outcome != "right"
+        if is_fault:
+            index, call = record["index"], record["call"]
+            yield f"#{index} {path} {outcome} (stock: {stock}): {call}: {detail}"
 
 
 def main():
@@ -118,6 +128,7 @@ def main():
     parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
     parser.add_argument("--family", help="only this one of the families in calls.py, op by op")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--tensorrt", action="store_true", help="build engines, and not sessions")
     parser.add_argument("--no-drop-in", action="store_true")
     parser.add_argument("--no-stock", action="store_true", help="except where export fails")
     parser.add_argument(
@@ -128,7 +139,8 @@ def main():
     )
     options = parser.parse_args()
     left_out = {"drop-in": options.no_drop_in, "stock": options.no_stock}
-    paths = [path for path in PATHS if not left_out.get(path)]
+    paths = TENSORRT_PATHS if options.tensorrt else PATHS
+    paths = [path for path in paths if not left_out.get(path.split()[0])]
     draw = functools.partial(calls.draw, options.seed, family=options.family)
 
     if options.replay:

@@ -1,6 +1,7 @@
 """Takes one call through export, the full checker, loading and running, and compares with eager."""
 
 import contextlib
+import functools
 
 import onnx
 import torch
@@ -18,6 +19,7 @@ OUTCOMES = {
     "export error": "any other error from the export",
     "invalid": "a graph that ONNX's full checker rejects",
     "no kernel": "a valid graph that the runtime has no kernel for",
+    "does not build": "TensorRT builds no engine",
     "does not run": "any other error from the runtime, or a crash",
     "silently wrong": "it runs, with another dtype, shape or value than eager",
 }
@@ -43,6 +45,12 @@ def drop_in(exported):
 
 
 PATHS = {"stock": stock, "export": ours, "drop-in": drop_in}
+# These are built with TensorRT-RTX, and run with true half rounding only.
+TENSORRT_PATHS = {
+    "stock on TensorRT": stock,
+    "default on TensorRT": tdp.export,
+    "tensorrt": functools.partial(tdp.export, target="tensorrt"),
+}
 
 
 def _run_eager(call):
@@ -157,6 +165,13 @@ def failure(error, outcome):
     return "refused" if is_ours and outcome == "export error" else outcome, detail
 
 
+def _build_error(call, program):
+    from scripts.tensorrt_builder import build_error
+
+    shapes = zip(*([t.shape for t in c.tensors] for c in (call, call.resized or call)), strict=True)
+    return build_error(program.model_proto, list(shapes) if call.resized else ())
+
+
 def judge(call, path):
     """One of `OUTCOMES`, and a detail. None if ``torch.export`` cannot capture the call."""
     with call.conditions():
@@ -166,11 +181,13 @@ def judge(call, path):
             return None
         outcome = "export error"
         try:
-            program = PATHS[path](exported)
+            program = (PATHS | TENSORRT_PATHS)[path](exported)
+            if path in TENSORRT_PATHS and (detail := _build_error(call, program)):
+                return "does not build", detail
             outcome = "invalid"
             onnx.checker.check_model(program.model_proto, full_check=True)
             outcome = "does not run"
-            detail = difference(call, program)
+            detail = difference(call, program, plain=path in PATHS)
         except Exception as error:
             return failure(error, outcome)
     return ("silently wrong", detail) if detail else ("right", "")
@@ -179,8 +196,8 @@ def judge(call, path):
 def evaluate(call, paths=tuple(PATHS)):
     """Each path's verdict, or None. Stock is always asked where ``export`` is not right."""
     verdicts = {path: judge(call, path) for path in paths}
-    if verdicts["export"] is None:
+    if None in verdicts.values():
         return None
-    if verdicts["export"][0] != "right" and "stock" not in verdicts:
+    if verdicts.get("export", ["right"])[0] != "right" and "stock" not in verdicts:
         verdicts["stock"] = judge(call, "stock")
     return verdicts

@@ -4,22 +4,18 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
+from ..errors import DtypeError
 from ..onnx.backend import Backend
-from ..onnx.graphs import (
-    HALVES,
-    DataType,
-    is_op,
-)
+from ..onnx.graphs import HALVES, DataType, is_op
 from ..onnx.signatures import Binding, Signature
-from . import noise, workarounds
-from .kernels import has_kernel, is_inlined
+from . import cpu_workarounds, noise
+from .kernels import kernel_table
+from .probing import has_opset, loads
 from .sessions import require_onnxruntime
-
-_PROVIDER = "CPUExecutionProvider"
 
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
-    """Whether a kernel does less than the registry says."""
+    """Whether a kernel that loads fails once it runs."""
     match node.op_type:
         case "ScatterElements" | "ScatterND":
             reduction = node.attributes.get_string("reduction", "none")
@@ -35,14 +31,16 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
 
 
 class OnnxruntimeCpu(Backend):
+    """As installed."""
+
     name = "onnxruntime-cpu"
     workarounds = MappingProxyType(
         {
-            "Cast": workarounds.overflow_to_infinity,
-            "DFT": workarounds.mend_fourier_transform,
-            "MatMul": workarounds.hide_batch_transposes,
-            "ReduceSum": workarounds.sum_exactly,
-            "STFT": workarounds.mend_fourier_transform,
+            "Cast": cpu_workarounds.overflow_to_infinity,
+            "DFT": cpu_workarounds.mend_fourier_transform,
+            "MatMul": cpu_workarounds.hide_batch_transposes,
+            "ReduceSum": cpu_workarounds.sum_exactly,
+            "STFT": cpu_workarounds.mend_fourier_transform,
         }
     )
     rewrites = MappingProxyType(
@@ -53,16 +51,31 @@ class OnnxruntimeCpu(Backend):
     def require_installed(cls) -> None:
         require_onnxruntime(f"The target {cls.name!r}")
 
+    def require_opset(self) -> None:
+        if not has_opset(self.opset):
+            newest = max(filter(has_opset, range(7, self.opset)), default=7)
+            raise DtypeError(
+                f"The installed onnxruntime {require_onnxruntime('It').__version__} cannot load "
+                f"opset {self.opset}. Upgrade it, or export with opset_version={newest}."
+            )
+
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         if is_op(node, "Constant"):
             return True
-        if _fails_at_run_time(node, binding):
-            return False
-        return self.has_kernel(signature, binding) or is_inlined(
-            node, signature, binding, self.opset
-        )
+        return not _fails_at_run_time(node, binding) and loads(node, signature, binding, self.opset)
 
-    def has_kernel(self, signature: Signature, binding: Binding) -> bool:
+
+class TabulatedOnnxruntimeCpu(Backend):
+    """As it is beside the CUDA provider, on another machine."""
+
+    name = OnnxruntimeCpu.name
+    workarounds = OnnxruntimeCpu.workarounds
+    rewrites = OnnxruntimeCpu.rewrites
+
+    def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         # It runs float16 ops with its float32 kernels by itself.
         in_float32 = {n: DataType.FLOAT if d == DataType.FLOAT16 else d for n, d in binding.items()}
-        return any(has_kernel(_PROVIDER, signature, dtypes) for dtypes in (binding, in_float32))
+        return not _fails_at_run_time(node, binding) and any(
+            kernel_table(self.name).has_kernel(signature, dtypes)
+            for dtypes in (binding, in_float32)
+        )

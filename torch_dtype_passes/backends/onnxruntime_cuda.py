@@ -1,26 +1,33 @@
-"""onnxruntime's CUDA provider, with the CPU provider that every session falls back on."""
+"""onnxruntime's CUDA provider, from a table: it needs neither a GPU nor onnxruntime."""
 
-from ..errors import DtypeError
+import onnx_ir as ir
+
+from ..onnx.backend import Backend
+from ..onnx.graphs import DataType, is_op
 from ..onnx.signatures import Binding, Signature
-from .kernels import has_kernel
-from .onnxruntime_cpu import OnnxruntimeCpu
-from .sessions import require_onnxruntime
-
-_PROVIDER = "CUDAExecutionProvider"
+from .kernels import kernel_table
+from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
 
 
-class OnnxruntimeCuda(OnnxruntimeCpu):
+def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
+    reduces = (
+        node.attributes.get_string("reduction", "none") != "none"
+        if is_op(node, "ScatterND")
+        else False
+    )
+    return reduces and binding["T"] not in (DataType.FLOAT, DataType.FLOAT16)
+
+
+class OnnxruntimeCuda(Backend):
     name = "onnxruntime-cuda"
+    narrow_kernels = ("ReduceMean", "CumSum")
+    falls_back_on = TabulatedOnnxruntimeCpu
 
-    @classmethod
-    def require_installed(cls) -> None:
-        runtime = require_onnxruntime(f"The target {cls.name!r}", "gpu")
-        if _PROVIDER not in runtime.get_available_providers():
-            raise DtypeError(
-                f"The target {cls.name!r} needs onnxruntime's {_PROVIDER}, which is not "
-                "installed. Replace onnxruntime by the [gpu] extra (onnxruntime-gpu), "
-                "or use the target 'onnx'."
-            )
+    def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
+        return is_op(node, "Constant") or (
+            kernel_table(self.name).has_kernel(signature, binding)
+            and not _fails_at_run_time(node, binding)
+        )
 
-    def has_kernel(self, signature: Signature, binding: Binding) -> bool:
-        return has_kernel(_PROVIDER, signature, binding) or super().has_kernel(signature, binding)
+    def lacks(self, signature: Signature) -> bool:
+        return not kernel_table(self.name).of(signature)

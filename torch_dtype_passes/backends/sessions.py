@@ -9,21 +9,22 @@ import torch
 from ..onnx.graphs import TO_ONNX, TO_TORCH, DataType
 
 
-def require_onnxruntime(purpose: str, extra: str = "cpu") -> Any:
+def require_onnxruntime(purpose: str) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs onnxruntime. Install torch-dtype-passes with its [{extra}] extra."
+            f"{purpose} needs onnxruntime. Install torch-dtype-passes with its [cpu] extra."
         ) from error
     return onnxruntime
 
 
-def new_session(model: bytes) -> Any:
+def new_session(model: bytes, threads: int = 0) -> Any:
     """A CPU session that runs the graph as written, and logs nothing."""
     ort = require_onnxruntime("Running an ONNX graph")
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     # Many short-lived sessions take turns: none may keep its memory or a core to itself.
     options.enable_cpu_mem_arena = False

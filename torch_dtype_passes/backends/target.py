@@ -11,8 +11,11 @@ from ..onnx.backend import Backend
 from ..onnx.graphs import TO_ONNX
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .onnxruntime_cuda import OnnxruntimeCuda
+from .tensorrt import TensorRt
 
-_BACKENDS = {backend.name: backend for backend in (Backend, OnnxruntimeCpu, OnnxruntimeCuda)}
+_BACKENDS = {
+    backend.name: backend for backend in (Backend, OnnxruntimeCpu, OnnxruntimeCuda, TensorRt)
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Target:
     """A backend, described by how it differs from a built-in one.
 
     Attributes:
-        base: ``"onnx"``, ``"onnxruntime-cpu"`` or ``"onnxruntime-cuda"``.
+        base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-cuda"`` or ``"tensorrt"``.
         unsupported_dtypes: Dtypes that the backend stores and casts, but does not compute in.
         op_dtypes: For an ONNX op's name, the only dtypes that the backend runs it in.
         allow_narrowing: Whether an op may run in a dtype that loses precision or range, when the

@@ -3,6 +3,9 @@
 import argparse
 from pathlib import Path
 
+from ..reasons import REASONS
+
+_TARGETS = ["onnx", "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"]
 _TRUST = (
     "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
 )
@@ -19,7 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(
-            name, help=summary, description=f"{summary.capitalize()}.", epilog=_TRUST
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_TRUST
         )
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         sub.add_argument(
@@ -30,8 +33,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_export(command("export", "export a saved program to ONNX"))
 
+    legalize = command("legalize", "make an ONNX file from any exporter run on a target")
+    legalize.add_argument("onnx", type=Path, help="the .onnx file, which stays as it is")
+    _add_output(legalize)
+
     explain = command("explain", "list every cast, with its reason")
     explain.add_argument("file", type=Path, help="a .pt2 or .onnx file")
+    explain.add_argument(
+        "--fail-on",
+        action="append",
+        default=[],
+        choices=[*REASONS, "unlabelled"],
+        metavar="REASON",
+        help="exit with 1 if a cast has this reason: %(choices)s; repeatable",
+    )
 
     verify = command("verify", "run an ONNX file with true half rounding, against eager")
     verify.add_argument("program", type=Path, help="the .pt2 file")
@@ -45,21 +60,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_export(export: argparse.ArgumentParser) -> None:
-    export.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
-    export.add_argument("-o", "--output", type=Path, required=True, metavar="ONNX")
-    export.add_argument("--opset", type=int, help="default: the exporter's")
-    export.add_argument(
-        "--target", default="onnx", choices=["onnx", "onnxruntime-cpu", "onnxruntime-cuda"]
-    )
-    export.add_argument(
+def _add_output(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="ONNX")
+    command.add_argument("--target", default="onnx", choices=_TARGETS)
+    command.add_argument(
         "--allow-narrowing", action="store_true", help="if the target has no exact way to run an op"
     )
-    export.add_argument(
+    command.add_argument(
         "--external-data",
         action="store_true",
         help="store weights in ONNX.data; automatic above 1.5 GB",
     )
+
+
+def _add_export(export: argparse.ArgumentParser) -> None:
+    export.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
+    export.add_argument("--opset", type=int, help="default: the exporter's")
+    _add_output(export)
 
     opmath = export.add_argument_group("computing half ops in float32")
     opmath.add_argument("--opmath", action="store_true", help="all of them")

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import sys
 from argparse import Namespace
 from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
 
 from ..backends.target import Target, as_target
 from ..compat.operators import OpOverload, OpOverloadPacket
@@ -31,16 +33,30 @@ def export(options: Namespace) -> int:
     target = as_target(Target(options.target, allow_narrowing=options.allow_narrowing))
     opmath = _opmath(options)
     program = _lowered(load_program(options.program), options)
-    steps = Progress(True)
-    steps.step("Exporting")
+    Progress(True).step("Exporting")
     onnx_program = exporting.export(
         program, opmath=opmath, target=target, opset_version=options.opset
     )
+    return _write(onnx_program, options, options.external_data)
+
+
+def legalize(options: Namespace) -> int:
+    model = as_model(options.onnx, "legalize")
+    check_destinations(
+        [options.output, Path(f"{options.output}.data"), options.html],
+        [options.onnx, *data_files(model)],
+    )
+    target = Target(options.target, allow_narrowing=options.allow_narrowing)
+    is_external = options.external_data or bool(data_files(model))
+    return _write(exporting.legalize(model, target), options, is_external)
+
+
+def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -> int:
     report = explanation.explain(onnx_program)
     if options.html:
         report.to_html(options.html)
-    steps.step("Saving")
-    save(onnx_program, options.output, external_data=options.external_data)
+    Progress(True).step("Saving")
+    save(onnx_program, options.output, external_data=external_data)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
     print(report.to_json() if options.json else summary)
@@ -51,8 +67,14 @@ def explain(options: Namespace) -> int:
     is_program = is_archive(options.file)
     program = load_program(options.file) if is_program else as_model(options.file, "explain")
     check_destinations([options.html], [options.file, *data_files(program)])
-    _show(explanation.explain(program), options)
-    return 0
+    report = explanation.explain(program)
+    _show(report, options)
+    forbidden = [
+        f"{count} {why}" for why, count in report.by_reason.items() if why in options.fail_on
+    ]
+    if forbidden:
+        print(f"torch-dtype-passes: forbidden casts: {', '.join(forbidden)}", file=sys.stderr)
+    return 1 if forbidden else 0
 
 
 def verify(options: Namespace) -> int:

@@ -75,7 +75,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         if isinstance(factor, int) and factor == 0:  # An even number's squares soon wrap to 0.
             result = torch.where(exponent >= 1 << position, 0, result)
             break
-        result = result * torch.where(torch.bitwise_and(exponent, 1 << position) != 0, factor, one)
+        result = result * torch.where(exponent // (1 << position) % 2 != 0, factor, one)
         factor = factor * factor
         factor = convert_number(factor, like.dtype) if isinstance(factor, int) else factor
     is_fraction = torch.logical_and(exponent < 0, as_tensor(base, like).abs() != 1)
@@ -101,9 +101,7 @@ def _by_amount(
     if isinstance(amount, int) and 0 <= amount < bits:
         return shifted(x, as_tensor(convert_number(1 << amount, x.dtype), x))
     in_range = torch.logical_and(count >= 0, count < bits)
-    return torch.where(
-        in_range, shifted(x, torch.pow(2, torch.bitwise_and(count, bits - 1))), overshifted
-    )
+    return torch.where(in_range, shifted(x, torch.pow(2, count % bits)), overshifted)
 
 
 # ONNX shifts only unsigned types, and leaves a shift by the whole width undefined.

@@ -19,6 +19,7 @@ from ..errors import InputError
 from ..fx.autocast import note_current_state
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
+from ..onnx.loading import AnyModel, as_model, require_weights
 from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
@@ -69,7 +70,7 @@ def export(
     Args:
         opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
         target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
-            ``"onnxruntime-cuda"`` or a `Target`.
+            ``"onnxruntime-cuda"``, ``"tensorrt"`` or a `Target`.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
 
@@ -126,21 +127,20 @@ def export(
     return program
 
 
-def legalize(onnx_program: ONNXProgram, target: str | Target = "onnx") -> ONNXProgram:
+def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgram:
     """A new ONNXProgram that ``target`` can run, with a reason on every cast.
 
-    It takes the result of plain ``torch.onnx.export`` too, and shares its weights.
+    It takes an ONNXProgram, an ``ir.Model``, a ModelProto or the path of a file, from any exporter,
+    and shares its weights. External data of more than 1.5 GB stays in its file.
 
     Raises:
         DtypeError: If the target has no exact way to run an op.
     """
-    if not isinstance(onnx_program, ONNXProgram):
-        raise TypeError(
-            f"legalize takes the ONNXProgram that torch.onnx.export returns, "
-            f"not {type(onnx_program).__name__}."
-        )
-    exported = onnx_program.exported_program
-    return ONNXProgram(legalized_copy(onnx_program.model, exported, as_target(target)), exported)
+    target, model = as_target(target), as_model(onnx_program, "legalize")
+    require_weights(model)
+    exported = getattr(onnx_program, "exported_program", None)
+    with graph_work():
+        return ONNXProgram(legalized_copy(model, exported, target), exported)
 
 
 def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:

@@ -6,15 +6,20 @@ from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript import version_converter
 from torch.export import ExportedProgram
 
+from ..backends.kernels import kernel_table
 from ..backends.target import Target, backend_for
 from ..compat.fakes import is_fake
+from ..errors import DtypeError
 from ..onnx.graphs import opset_of
-from ..onnx.metadata import keeping_metadata, record_example_sizes
+from ..onnx.loading import load_small_weights
+from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes
 from ..onnx.optimizer import Optimize
 from ..onnx.passes.check_validity import CheckValidity
+from ..onnx.passes.expand_functions import ExpandFunctions
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.label_casts import LabelCasts
 from ..onnx.passes.legalize import Legalize
@@ -22,8 +27,11 @@ from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.mend_attributes import MendAttributes
 from ..onnx.passes.remove_redundant_casts import RemoveRedundantCasts
 from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
+from ..onnx.passes.replace_dtypes import ReplaceDtypes, require_interface
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.passes.slice_sequences import SliceSequences
+
+_FOR_A_GIVEN_GRAPH = "Export the model again, or mend that node"
 
 
 def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
@@ -41,6 +49,7 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
             Optimize()(model)
             SettleDtypes()(model)
         _fit_to_target(model, target)
+        CheckValidity()(model)
 
 
 def _convert_opset(model: ir.Model, opset: int) -> None:
@@ -78,23 +87,45 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     model = model.clone()
     LabelCasts(exported)(model)
     InlineFunctions()(model)
+    if exported is None:
+        _take_in(model)
     MendAttributes()(model)
     SettleDtypes()(model)
     RemoveStockUpcasts()(model)
     _fit_to_target(model, target)
+    CheckValidity(_FOR_A_GIVEN_GRAPH)(model)
     if exported is not None:
         record_example_sizes(model, exported)
     return model
 
 
+def _take_in(model: ir.Model) -> None:
+    """Checks a graph that comes from elsewhere, and fills in the shapes that it did not store."""
+    load_small_weights(model)
+    CheckValidity(_FOR_A_GIVEN_GRAPH, types=False)(model)
+    runtime_ops = kernel_table("onnxruntime-cpu").kernels  # It has a few in ONNX's own domain.
+    for node in model.graph.all_nodes():
+        if not (node.domain or onnx.defs.has(node.op_type) or node.op_type in runtime_ops):
+            raise DtypeError.at(
+                origin_of(node), "ONNX has no such op", "Give a custom op a domain of its own"
+            )
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    # Where torch left operands of two dtypes, it meant its own promotion. Others may not have.
+    SettleDtypes(repair=model.producer_name == "pytorch")(model)
+
+
 def _fit_to_target(model: ir.Model, target: Target) -> None:
+    backend = backend_for(target, opset_of(model))
+    require_interface(model, backend)  # Before an op's error can hide the real cause.
     SliceSequences()(model)
+    while ExpandFunctions(backend)(model).modified:
+        SettleDtypes()(model)
     LabelCasts()(model)
     RemoveRedundantCasts()(model)
-    Legalize(backend_for(target, opset_of(model)))(model)
+    Legalize(backend)(model)
     RemoveRedundantCasts()(model)
+    ReplaceDtypes(backend)(model)
     MakeNamesUnique()(model)
     # The exporter writes IR version 10 at any opset. No lower one has metadata on nodes.
     opsets = [onnx.helper.make_opsetid("", opset_of(model))]
     model.ir_version = max(model.ir_version, 10, onnx.helper.find_min_ir_version_for(opsets))
-    CheckValidity()(model)

@@ -42,15 +42,20 @@ def _sym_sqrt(self: Any) -> Any:
 
 
 def _truth_reduction(reduce: Any) -> Callable[..., Any]:
-    """`any` or `all`, reduced as bool. The stock ones go through int64, at two casts each."""
+    """`any` or `all`, with one cast where stock has two. TensorRT cannot reduce bools."""
 
     def translate(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
         truth = op.Cast(self, to=DataType.BOOL)
         if not len(self.shape) or (dim is not None and not isinstance(dim, int) and not dim):
             return truth
-        return reduce(truth, [dim] if isinstance(dim, int) else dim, keepdims=keepdim)
+        return _reduce_bools(reduce, truth, [dim] if isinstance(dim, int) else dim, keepdim)
 
     return translate
+
+
+def _reduce_bools(reduce: Any, truth: Any, axes: Any, keepdim: bool) -> Any:
+    # Over no element, the maximum is the lowest int32 and the minimum the highest.
+    return op.Greater(reduce(op.Cast(truth, to=DataType.INT32), axes, keepdims=keepdim), 0)
 
 
 def _nonzero(self: Any) -> Any:
@@ -100,7 +105,7 @@ def _cast_complex(
         return op.Identity(self)
     target = TO_TORCH[DataType(dtype)]
     if target == torch.bool:
-        return op.ReduceMax(op.Cast(self, to=DataType.BOOL), [-1], keepdims=False)
+        return _reduce_bools(op.ReduceMax, op.Cast(self, to=DataType.BOOL), [-1], False)
     kept = self if target.is_complex else op.Gather(self, 0, axis=-1)
     return op.Cast(kept, to=TO_ONNX[target.to_real()])
 

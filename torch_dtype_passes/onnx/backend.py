@@ -1,5 +1,6 @@
 """What the ONNX passes may ask of a backend."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from .graphs import READS_SHAPE, DataType
 from .signatures import Binding, Signature
 
 NEWEST_OPSET = 25  # The newest that the exporter converts to.
-_ONLY_STORE = READS_SHAPE | {"Cast", "Constant", "Identity"}
+ONLY_STORE = READS_SHAPE | {"Cast", "Constant", "Identity"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,10 +22,16 @@ class Backend:
     """
 
     name: ClassVar[str] = "onnx"
-    # For an op whose kernel gives wrong answers: what mends such a node.
+    # For an op whose kernel gives wrong answers, or rejects a node: what mends such a node.
     workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = {}
     # For an op that it lacks in every dtype: how to write it with those that it has.
     rewrites: ClassVar[Mapping[str, Callable[..., ir.Value]]] = {}
+    # The ops whose half kernels keep their sum in half, and not in float32.
+    narrow_kernels: ClassVar[Collection[str]] = ()
+    # For a dtype that it cannot even store: the one that takes its place.
+    stand_ins: ClassVar[Mapping[DataType, DataType]] = {}
+    # The backend on the CPU to which it hands the ops that it lacks.
+    falls_back_on: ClassVar["type[Backend] | None"] = None
 
     opset: int
     unsupported_dtypes: Collection[DataType] = ()
@@ -36,9 +43,29 @@ class Backend:
     def require_installed(cls) -> None:
         """Raises if something that the backend needs for its answers is missing."""
 
+    def require_opset(self) -> None:
+        """Raises if it can load no graph of this opset."""
+
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        """Whether the backend can run the node with dtypes that its schema allows."""
+        """Whether it runs the op, in the node's modes, with dtypes that the schema allows."""
         return True
+
+    def lacks(self, signature: Signature) -> bool:
+        """Whether it is known to have the op in no dtype at all."""
+        return False
+
+    def objection(self, node: ir.Node) -> str | None:
+        """What it rejects about this very node, whatever its dtypes, once workarounds have run."""
+        return None
+
+    def stand_in_for(self, value: ir.Value) -> DataType | None:
+        """The dtype in which it must store this value, if that is not the value's own."""
+        return self.stand_ins.get(value.dtype) if value.dtype else None
+
+    @functools.cached_property
+    def fallback(self) -> "Backend | None":
+        options = self.opset, self.unsupported_dtypes, self.op_dtypes, self.allow_narrowing
+        return self.falls_back_on(*options) if self.falls_back_on else None
 
     def runs(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         modes = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.STRING)
@@ -61,4 +88,4 @@ class Backend:
             # The op's dtype is that of its data: the first operand with a choice of dtypes.
             data = next(name for name in (*signature.inputs, *signature.outputs) if name in chosen)
             return chosen[data] in self.op_dtypes[op_type]
-        return op_type in _ONLY_STORE or set(chosen.values()).isdisjoint(self.unsupported_dtypes)
+        return op_type in ONLY_STORE or set(chosen.values()).isdisjoint(self.unsupported_dtypes)

@@ -84,6 +84,12 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def drop_unused_outputs(node: ir.Node) -> None:
+    """For an op whose outputs after the first are optional."""
+    while len(node.outputs) > 1 and not is_used(node.outputs[-1]):
+        node.resize_outputs(len(node.outputs) - 1)
+
+
 def set_dtype(value: ir.Value, dtype: DataType) -> None:
     # Values share type objects, so assigning `value.dtype` would change others too.
     tensor = ir.TensorType(dtype)
@@ -145,14 +151,20 @@ def cast_result(value: ir.Value, computed: DataType, reason: Reason) -> ir.Value
     """Makes ``value`` a ``computed`` tensor. Its users get a cast back, which takes its name."""
     producer = value.producer()
     assert producer is not None and value.dtype is not None
-    cast = _new_cast(value, value.dtype, reason, producer)
-    producer.append(cast)
-    result = cast.outputs[0]
-    value.replace_all_uses_with(result, replace_graph_outputs=True)
-    cast.replace_input_with(0, value)
-    result.metadata_props.update(value.metadata_props)
-    result.name, value.name = value.name, f"{value.name}_{name_of(computed)}"
+    result = follow_with(value, _new_cast(value, value.dtype, reason, producer), name_of(computed))
     set_dtype(value, computed)
+    return result
+
+
+def follow_with(value: ir.Value, node: ir.Node, suffix: str) -> ir.Value:
+    """Inserts ``node``, which reads ``value`` and takes over its users and its name."""
+    producer, result = value.producer(), node.outputs[0]
+    assert producer is not None
+    producer.append(node)
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    node.replace_input_with(0, value)
+    result.metadata_props.update(value.metadata_props)
+    result.name, value.name = value.name, f"{value.name}_{suffix}"
     return result
 
 

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..reasons import MENDED_KEY, REASON_KEY
 from .graphs import (
+    PICKS_VALUES,
     DataType,
     cast_before,
     insert_before,
+    is_lossless,
+    is_op,
     new_constant,
     new_node,
     operand,
@@ -65,6 +69,26 @@ def _cosh(op: Builder, x: ir.Value) -> ir.Value:
     return op("Add", op("Mul", op("Mul", root, 0.5), root), op("Div", op("Div", 0.5, root), root))
 
 
+def wrap_before_cast(cast: ir.Node) -> None:
+    """Before a cast between integers: wraps the operand into range, so that the cast need not."""
+    source, to = operand(cast), cast.outputs[0].dtype
+    if not (to and to.is_integer() and source.dtype and source.dtype.is_integer()):
+        return
+    is_ours = cast.metadata_props.get(REASON_KEY) == "target"
+    is_in_range = is_ours and is_op(source.producer(), *PICKS_VALUES)
+    if is_in_range or is_lossless(source.dtype, to) or MENDED_KEY in cast.metadata_props:
+        return
+    wide = DataType.INT32 if to.itemsize < 4 else DataType.INT64
+    if source.dtype.itemsize < wide.itemsize:
+        source = cast_before(cast, source, wide, "target")
+    op, size = Builder(cast, source.dtype), 2**to.bitwidth
+    wrapped = op("Mod", source, size)
+    if to.is_signed():
+        wrapped = op("Sub", op("Mod", op("Add", wrapped, size // 2), size), size // 2)
+    cast.replace_input_with(0, wrapped)
+    cast.metadata_props[MENDED_KEY] = "1"
+
+
 def apply_rewrite(node: ir.Node, rewrite: Callable[..., ir.Value]) -> list[ir.Node]:
     """Replaces the node, and returns the new ones."""
     builder = Builder(node)
@@ -82,6 +106,7 @@ _FOR_ALL: dict[str, Rewrite] = {
     "NonZero": lambda op, x: op("NonZero", op("Not", op("Equal", x, 0)), to_dtype=DataType.INT64),
 }
 _FOR_INTEGERS: dict[str, Rewrite] = {
+    "BitwiseNot": lambda op, x: op("Sub", -1 if op.dtype.is_signed() else op.dtype.max, x),
     "Floor": _unchanged,
     "Ceil": _unchanged,
     "Round": _unchanged,
@@ -106,7 +131,7 @@ _FOR_DOUBLES: dict[str, Rewrite] = {
 
 def rewrite_for(node: ir.Node) -> Rewrite | None:
     dtype = operand(node).dtype if node.inputs else None
-    if dtype is None:
+    if dtype in (None, DataType.BOOL):
         return None
     specific = (
         _FOR_DOUBLES if dtype == DataType.DOUBLE else _FOR_INTEGERS if dtype.is_integer() else {}

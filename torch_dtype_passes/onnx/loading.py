@@ -12,6 +12,7 @@ from ..errors import InputError
 from .metadata import every_node
 
 AnyModel = ONNXProgram | ir.Model | onnx.ModelProto | str | os.PathLike[str]
+_LARGEST_IN_MEMORY = 1536 << 20
 
 
 def as_model(program: AnyModel, function: str) -> ir.Model:
@@ -24,7 +25,7 @@ def as_model(program: AnyModel, function: str) -> ir.Model:
         return ir.from_proto(program)
     if not isinstance(program, str | os.PathLike):
         raise TypeError(
-            f"{function} takes an ONNXProgram or the path of an ONNX file, "
+            f"{function} takes an ONNXProgram, an ir.Model, a ModelProto or an ONNX file's path, "
             f"not {type(program).__name__}."
         )
     path = Path(program)
@@ -61,3 +62,20 @@ def require_weights(model: ir.Model) -> None:
                 f"The model's weights belong in {path}, which is missing or truncated. "
                 "Keep that file beside the model."
             )
+
+
+def load_small_weights(model: ir.Model) -> None:
+    """Reads external data into memory, except for the large weights of a model that is too large.
+
+    An ONNXProgram runs a smaller model from its bytes, where a relative path would lead nowhere.
+    """
+    fits = sum(tensor.nbytes for tensor in external_tensors(model)) <= _LARGEST_IN_MEMORY
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and (fits or tensor.nbytes <= 1024):
+            (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
+    for node in every_node(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                (loaded,) = ir.external_data.convert_tensors_from_external([attribute.value])
+                node.attributes[name] = ir.AttrTensor(name, loaded)

@@ -16,6 +16,7 @@ from .graphs import (
     is_lossless,
     is_op,
     is_used,
+    operand,
     set_dtype,
 )
 from .signatures import Binding, Signature
@@ -27,13 +28,10 @@ _CANDIDATES = [getattr(DataType, name) for name in f"{_INTEGERS} FLOAT DOUBLE".s
 
 def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
     """The narrowest dtypes that hold the node's own exactly, and that the backend runs."""
-    options = {
-        name: [
-            dtype,
-            *(wide for wide in _CANDIDATES if wide != dtype and _holds(node, dtype, wide)),
-        ]
-        for name, dtype in signature.binding(node).items()
-    }
+    options = {}
+    for name, dtype in signature.binding(node).items():
+        held = _narrowest_source(node, signature, name) or dtype
+        options[name] = [dtype, *(d for d in _CANDIDATES if d != dtype and _holds(node, held, d))]
     return _first_that_runs(node, signature, backend, options)
 
 
@@ -47,7 +45,17 @@ def find_narrowing(node: ir.Node, signature: Signature, backend: Backend) -> Bin
     return _first_that_runs(node, signature, backend, options)
 
 
+def _narrowest_source(node: ir.Node, signature: Signature, parameter: str) -> DataType | None:
+    """The dtype that a search's operand was cast from, as in ``mask.long().argmax()``."""
+    cast = operand(node).producer() if is_op(node, "ArgMax", "ArgMin") else None
+    if cast is None or not is_op(cast, "Cast") or parameter != signature.inputs[0]:
+        return None
+    return operand(cast).dtype if is_lossless(operand(cast).dtype, operand(node).dtype) else None
+
+
 def _holds(node: ir.Node, dtype: DataType, wide: DataType) -> bool:
+    if is_op(node, "QuantizeLinear") and not dtype.is_floating_point():
+        return False  # Its codes saturate at the ends of their own dtype.
     if dtype.name.startswith("FLOAT8"):  # It may be moved, but never computed with.
         return node.op_type in MOVES_VALUES and wide == DataType.FLOAT
     if not is_lossless(dtype, wide):
@@ -81,6 +89,17 @@ def _first_that_runs(
     return next((binding for binding in bindings if backend.runs(node, signature, binding)), None)
 
 
+def name_result_dtype(node: ir.Node, dtype: DataType) -> None:
+    """For an op whose result has the dtype that an attribute gives it."""
+    if "dtype" in node.attributes:
+        node.attributes["dtype"] = ir.AttrInt64("dtype", int(dtype))
+    if is_op(node, "ConstantOfShape"):
+        given = node.attributes.get_tensor("value", ir.tensor([0]))
+        node.attributes["value"] = ir.AttrTensor(
+            "value", ir.tensor(given.numpy().astype(dtype.numpy()))
+        )
+
+
 def retype_results(
     node: ir.Node, signature: Signature, binding: Binding
 ) -> dict[ir.Value, ir.Value]:
@@ -90,11 +109,7 @@ def retype_results(
         dtype = binding.get(name)
         if dtype is None or value.dtype in (None, dtype):
             continue
-        if "dtype" in node.attributes:
-            node.attributes["dtype"] = ir.AttrInt64("dtype", int(dtype))
-        if is_op(node, "ConstantOfShape"):
-            filler = node.attributes["value"].as_tensor().numpy().astype(dtype.numpy())
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(filler))
+        name_result_dtype(node, dtype)
         if not is_used(value):
             set_dtype(value, dtype)
             continue

@@ -17,7 +17,7 @@ from ..onnx import graphs, metadata
 from ..onnx.loading import AnyModel, as_model
 from ..onnx.passes.label_casts import LabelCasts
 from ..origin import Origin
-from ..reasons import FLOAT32_KEY, REASON_KEY
+from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
 from ..rules import lattice
 from .base import Report, render_tables
 
@@ -35,16 +35,29 @@ class Cast:
     bytes: int | None
 
 
+@dataclasses.dataclass(frozen=True)
+class CpuOp:
+    """One ONNX op that a GPU target leaves to the CPU, with a copy to it and one back."""
+
+    onnx_op: str
+    dtype: str
+    op: str
+    module: str
+    source: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation(Report):
     """The casts of a program, in graph order.
 
     Attributes:
         kept_float32: For each module that `lower_precision` kept partly in float32, the reasons.
+        on_cpu: The ops that the GPU target of the graph runs on the CPU, shape arithmetic aside.
     """
 
     casts: tuple[Cast, ...]
     kept_float32: dict[str, list[str]]
+    on_cpu: tuple[CpuOp, ...] = ()
 
     def __iter__(self) -> Iterator[Cast]:
         return iter(self.casts)
@@ -69,6 +82,8 @@ class Explanation(Report):
     def headline(self) -> str:
         unknown = sum(cast.bytes is None for cast in self)
         note = f", not counting {unknown} of unknown size" if unknown else ""
+        if self.on_cpu:
+            note += f"; {len(self.on_cpu)} op{'s' * (len(self.on_cpu) != 1)} on the CPU"
         return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
 
     def to_dict(self) -> dict[str, Any]:
@@ -79,6 +94,7 @@ class Explanation(Report):
             "by_module": self.by_module,
             "bytes": self.bytes,
             "kept_float32": self.kept_float32,
+            "on_cpu": [dataclasses.asdict(op) for op in self.on_cpu],
         }
 
     def _html_context(self) -> dict[str, Any]:
@@ -99,6 +115,13 @@ class Explanation(Report):
             (
                 ("kept in float32", "why"),
                 [(shown(m), "; ".join(why)) for m, why in self.kept_float32.items()],
+            ),
+            (
+                ("on the CPU", "dtype", "op", "module", "source"),
+                [
+                    (c.onnx_op, c.dtype, c.op, shown(c.module), _short(c.source))
+                    for c in self.on_cpu
+                ],
             ),
         )
         return f"{tables}{self.headline}"
@@ -134,6 +157,14 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
             for n in onnx_nodes
             if (why := n.metadata_props.get(FLOAT32_KEY))
         ),
+        tuple(_cpu_op(node) for node in onnx_nodes if ON_CPU_KEY in node.metadata_props),
+    )
+
+
+def _cpu_op(node: ir.Node) -> CpuOp:
+    origin = metadata.origin_of(node)
+    return CpuOp(
+        node.op_type, node.metadata_props[ON_CPU_KEY], origin.op, origin.module, origin.source
     )
 
 

@@ -11,21 +11,27 @@ from ...origin import Origin
 from ..metadata import origin_of
 
 _LARGEST_COPIED = 64  # Shape inference reads the values of shapes, axes and the like.
+_FOR_AN_EXPORT = "Write it with other ops, or define it in custom_translation_table="
 _UNKNOWN = "torch_dtype_passes.unknown"
 
 
 class CheckValidity(ir.passes.InPlacePass):
+    """Without ``types``, it checks only how the nodes are formed and connected."""
+
+    def __init__(self, remedy: str = _FOR_AN_EXPORT, *, types: bool = True) -> None:
+        super().__init__()
+        self._remedy, self._types = remedy, types
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         try:
-            onnx.checker.check_model(_without_weights(model), full_check=True)
+            onnx.checker.check_model(_without_weights(model), full_check=self._types)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            names = re.findall(r"(?:node name|Name): ([^\s)]+)", str(error))
+            names = re.findall(r"(?:node name|[Nn]ame): ([^\s)]+)", str(error))
             node = next((n for n in model.graph.all_nodes() if n.name in names[:1]), None)
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = " ".join(str(error).partition("==>")[0].split())[:300].rstrip(".")
+            origin = Origin("An op") if node is None else origin_of(node)
             raise DtypeError.at(
-                Origin("An op") if node is None else origin_of(node),
-                f"its ONNX form is invalid ({reason})",
-                "Write it with other ops, or define it in custom_translation_table=",
+                origin, f"its ONNX form is invalid ({reason})", self._remedy
             ) from error
         return ir.passes.PassResult(model, modified=False)
 

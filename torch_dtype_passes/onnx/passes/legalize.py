@@ -5,40 +5,38 @@
 
 Neighbours share a region, with two exceptions where skipping the cast would change the answer:
 integer arithmetic wraps at each op, and a step function such as ``y > 1`` reads the rounded value.
-"""
 
-import dataclasses
-import logging
+An op is left to a GPU backend's CPU fallback, and marked, only if no cast or rewrite avoids that.
+"""
 
 import onnx_ir as ir
 
 from ...errors import DtypeError
-from ..backend import NEWEST_OPSET, Backend
+from ...reasons import ON_CPU_KEY
+from ..advice import log_avoidable_casts, log_ops_on_the_cpu, refusal
+from ..backend import Backend
 from ..graphs import (
-    MOVES_VALUES,
-    PICKS_VALUES,
-    READS_SHAPE,
-    STEP_FUNCTIONS,
+    HALVES,
     DataType,
     bodies,
     cast_before,
     cast_result,
     is_op,
+    is_used,
     name_of,
-    operand,
     require_typed_casts,
     set_dtype,
 )
 from ..identities import apply_rewrite, rewrite_for
 from ..metadata import origin_of
+from ..proofs import shape_arithmetic, sums_safely_in_half
 from ..signatures import Binding, Signature, signature_of
-from ..widening import find_narrowing, find_widening, retype_results
-
-_logger = logging.getLogger(__name__)
+from ..wide_regions import WideRegions
+from ..widening import find_narrowing, find_widening
 
 
 class Legalize(ir.passes.InPlacePass):
-    """With ``advise``, it logs the opset that would need fewer casts."""
+    """With ``advise``, it logs the opsets that would need fewer casts, or no CPU."""
 
     def __init__(self, backend: Backend, *, advise: bool = True) -> None:
         super().__init__()
@@ -48,93 +46,110 @@ class Legalize(ir.passes.InPlacePass):
         require_typed_casts(model)
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        backend, before = self._backend, list(model.graph.all_nodes())
-        widened: list[tuple[ir.Node, Binding]] = []
+        backend, before = self._backend, _state(model)
+        backend.require_opset()
+        planner = _Planner(backend, shape_arithmetic(model) if backend.fallback else set())
         for graph in model.graphs():
             _widen_sequences(graph, backend)
-            plans = _plan_graph(graph, backend)
-            widened += [(n, s.binding(n)) for n in plans if (s := signature_of(n, backend.opset))]
-            _Regions(graph, plans, backend).apply()
-            for node in [node for node in graph if is_op(node, *backend.workarounds)]:
-                backend.workarounds[node.op_type](node)
+            WideRegions(graph, planner.plan(graph), backend).apply()
+            for node in list(graph):
+                _work_around(node, backend.fallback if node in planner.on_cpu else backend)
+        _mark_ops_on_the_cpu(model, backend)
         if self._advise:
-            _log_better_opset(widened, backend)
-        return ir.passes.PassResult(model, list(model.graph.all_nodes()) != before)
+            log_avoidable_casts(planner.widened, backend)
+            on_cpu = (node for node in model.graph.all_nodes() if ON_CPU_KEY in node.metadata_props)
+            log_ops_on_the_cpu(on_cpu, backend)
+        return ir.passes.PassResult(model, _state(model) != before)
 
 
-def _log_better_opset(widened: list[tuple[ir.Node, Binding]], backend: Backend) -> None:
-    opsets = range(backend.opset + 1, NEWEST_OPSET + 1)
-    newer = [dataclasses.replace(backend, opset=opset) for opset in opsets]
-    avoidable = {
-        node.op_type: opset
-        for node, binding in widened
-        if (opset := _opset_that_runs(node, binding, newer))
-    }
-    if avoidable:
-        _logger.warning(
-            "At opset %d, %s run in a wider dtype. opset_version=%d would avoid those casts.",
-            backend.opset,
-            ", ".join(sorted(avoidable)),
-            max(avoidable.values()),
+def _state(model: ir.Model) -> list[object]:
+    return [(node, node.metadata_props.get(ON_CPU_KEY)) for node in model.graph.all_nodes()]
+
+
+class _Planner:
+    def __init__(self, backend: Backend, sizes: set[ir.Node]) -> None:
+        self.backend, self.sizes = backend, sizes
+        self.widened: list[tuple[ir.Node, Binding]] = []  # With the dtypes that each had.
+        self.on_cpu: set[ir.Node] = set()
+
+    def plan(self, graph: ir.Graph) -> dict[ir.Node, Binding]:
+        """New dtypes for each node that needs them. Rewrites those for which there are none."""
+        plans: dict[ir.Node, Binding] = {}
+        pending = list(graph)[::-1]
+        while pending:
+            node = pending.pop()
+            signature = signature_of(node, self.backend.opset)
+            if signature is None or bodies(node):
+                continue
+            found = self._way_to_run(node, signature)
+            if isinstance(found, list):
+                pending.extend(found)
+            elif found != signature.binding(node):
+                plans[node] = found
+        return plans
+
+    def _way_to_run(self, node: ir.Node, signature: Signature) -> Binding | list[ir.Node]:
+        """The dtypes to run the node in, or the nodes that have replaced it."""
+        backend, fallback, own = self.backend, self.backend.fallback, signature.binding(node)
+        if "Sequence" in node.op_type and (fallback or not backend.lacks(signature)):
+            return own
+        if backend.runs(node, signature, own):
+            return _with_float32_sum(node, signature, backend) or own
+        if fallback and node in self.sizes and fallback.runs(node, signature, own):
+            return own  # Sizes live on the CPU anyway.
+        for where in filter(None, (backend, fallback)):
+            if binding := find_widening(node, signature, where):
+                if where is fallback:
+                    self.on_cpu.add(node)
+                else:
+                    self.widened.append((node, own))
+                return binding
+            if rewrite := where.rewrites.get(node.op_type) or rewrite_for(node):
+                return apply_rewrite(node, rewrite)
+        narrowed = find_narrowing(node, signature, backend)
+        if narrowed is None and fallback:
+            narrowed = find_narrowing(node, signature, fallback)
+        if narrowed is None or not backend.allow_narrowing:
+            raise refusal(node, signature, backend, narrowed)
+        return narrowed
+
+
+def _with_float32_sum(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
+    binding, data = signature.binding(node), signature.outputs[0]
+    if node.op_type not in backend.narrow_kernels or binding.get(data) not in HALVES:
+        return None
+    binding[data] = DataType.FLOAT
+    return (
+        binding
+        if backend.runs(node, signature, binding) and not sums_safely_in_half(node)
+        else None
+    )
+
+
+def _work_around(node: ir.Node, backend: Backend | None) -> None:
+    assert backend is not None
+    if is_op(node, *backend.workarounds):
+        backend.workarounds[node.op_type](node)
+    is_live = node.graph is not None and any(map(is_used, node.outputs))
+    if is_live and node.domain == "" and (objection := backend.objection(node)):
+        raise DtypeError.at(
+            origin_of(node),
+            f"the target {backend.name!r} cannot run {node.op_type} {objection}",
+            "Write it with other ops, or choose another target",
         )
 
 
-def _plan_graph(graph: ir.Graph, backend: Backend) -> dict[ir.Node, Binding]:
-    """New dtypes for each node that needs them. Rewrites those for which there are none."""
-    plans: dict[ir.Node, Binding] = {}
-    pending = list(graph)[::-1]
-    while pending:
-        node = pending.pop()
-        signature = signature_of(node, backend.opset)
-        if signature is None or bodies(node) or "Sequence" in node.op_type:
+def _mark_ops_on_the_cpu(model: ir.Model, backend: Backend) -> None:
+    sizes = shape_arithmetic(model) if backend.fallback else set()
+    for node in model.graph.all_nodes():
+        node.metadata_props.pop(ON_CPU_KEY, None)  # It may be from another target.
+        signature = signature_of(node, backend.opset) if backend.fallback else None
+        if signature is None or bodies(node) or node in sizes:
             continue
-        if backend.runs(node, signature, signature.binding(node)):
-            continue
-        if binding := find_widening(node, signature, backend):
-            plans[node] = binding
-        elif rewrite := backend.rewrites.get(node.op_type) or rewrite_for(node):
-            pending.extend(apply_rewrite(node, rewrite))
-        else:
-            narrowed = find_narrowing(node, signature, backend)
-            if narrowed is None or not backend.allow_narrowing:
-                raise _refusal(node, signature, backend, narrowed)
-            plans[node] = narrowed
-    return plans
-
-
-def _refusal(
-    node: ir.Node, signature: Signature, backend: Backend, narrowed: Binding | None
-) -> DtypeError:
-    binding, base = signature.binding(node), backend.name
-    culprits = [d for name, d in binding.items() if narrowed is None or narrowed[name] != d]
-    dtypes = " and ".join(dict.fromkeys(map(name_of, culprits)))
-    problem = (
-        f"the target {base!r} has no exact way to run {node.op_type} in {dtypes} "
-        f"at opset {backend.opset}"
-    )
-    if narrowed is None:
-        others = [dataclasses.replace(backend, opset=n) for n in range(NEWEST_OPSET, 17, -1)]
-        opset = _opset_that_runs(node, binding, others)
-        remedy = f"Pass opset_version={opset}" if opset else "Write it with other ops or dtypes"
-        return DtypeError.at(origin_of(node), problem, f"{remedy}, or choose another target")
-    narrow = next(name_of(dtype) for name, dtype in narrowed.items() if dtype != binding[name])
-    remedy = (
-        f"To run it in {narrow}, pass target=Target({base!r}, allow_narrowing=True) "
-        "(--allow-narrowing on the command line), or convert its operands in the model"
-    )
-    return DtypeError.at(origin_of(node), problem, remedy)
-
-
-def _opset_that_runs(node: ir.Node, binding: Binding, backends: list[Backend]) -> int | None:
-    for backend in backends:
-        signature = signature_of(node, backend.opset)
-        if (
-            signature
-            and binding.keys() <= signature.allowed.keys()
-            and backend.runs(node, signature, binding)
-        ):
-            return backend.opset
-    return None
+        binding = signature.binding(node)
+        if not backend.runs(node, signature, binding):
+            data = next(value for value in (*node.inputs, *node.outputs) if value is not None)
+            node.metadata_props[ON_CPU_KEY] = name_of(data.dtype)
 
 
 def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
@@ -151,64 +166,3 @@ def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
                 set_dtype(value, DataType.FLOAT)
             else:
                 cast_result(value, DataType.FLOAT, "target")
-
-
-class _Regions:
-    def __init__(self, graph: ir.Graph, plans: dict[ir.Node, Binding], backend: Backend) -> None:
-        self.graph, self.plans, self.backend = graph, plans, backend
-        self.wide_forms: dict[ir.Value, ir.Value] = {}
-        self.unrounded: set[ir.Value] = set()
-
-    def apply(self) -> None:
-        if not self.plans:
-            return
-        bridges = self._find_bridges()
-        for node in list(self.graph):
-            signature = signature_of(node, self.backend.opset)
-            if signature is None:
-                continue
-            if node.op_type in READS_SHAPE:
-                node.replace_input_with(0, self.wide_forms.get(operand(node), operand(node)))
-            binding = (
-                self._bridge_binding(node, signature) if node in bridges else self.plans.get(node)
-            )
-            if binding is not None:
-                self._widen(node, signature, binding)
-
-    def _find_bridges(self) -> set[ir.Node]:
-        """The reshapes and the like that feed only widened ops, and so need not end a region."""
-        bridges: set[ir.Node] = set()
-        for node in reversed(self.graph):
-            if node.op_type in MOVES_VALUES and node not in self.plans:
-                users = [user for value in node.outputs for user in value.consumers()]
-                if not any(value.is_graph_output() for value in node.outputs) and all(
-                    user in self.plans or user in bridges or user.op_type in READS_SHAPE
-                    for user in users
-                ):
-                    bridges.add(node)
-        return bridges
-
-    def _bridge_binding(self, node: ir.Node, signature: Signature) -> Binding | None:
-        data = signature.outputs[0]
-        operands = [value for _, value, name in signature.typed_inputs(node) if name == data]
-        wide = {self.wide_forms[v].dtype if v in self.wide_forms else None for v in operands}
-        dtype = wide.pop() if len(wide) == 1 else None
-        binding = {**signature.binding(node), data: dtype} if dtype else None
-        return binding if binding and self.backend.runs(node, signature, binding) else None
-
-    def _widen(self, node: ir.Node, signature: Signature, binding: Binding) -> None:
-        is_rounded = node.op_type in PICKS_VALUES
-        for index, value, name in signature.typed_inputs(node):
-            dtype = binding.get(name)
-            if dtype is None or value.dtype in (None, dtype):
-                continue
-            wide = self.wide_forms.get(value)
-            needs_rounding = node.op_type in STEP_FUNCTIONS and wide in self.unrounded
-            if wide is None or wide.dtype != dtype or needs_rounding:
-                wide = cast_before(node, value, dtype, "target")
-            is_rounded &= wide not in self.unrounded
-            node.replace_input_with(index, wide)
-        wide_forms = retype_results(node, signature, binding)
-        self.wide_forms |= wide_forms
-        if not is_rounded:
-            self.unrounded.update(wide_forms.values())

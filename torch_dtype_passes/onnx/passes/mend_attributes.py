@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 import torch
 
-from ..graphs import TO_TORCH, DataType, constant_of, is_op, operand
+from ..graphs import HALVES, TO_TORCH, DataType, constant_of, is_op, operand
 from ..identities import Builder
 
 
@@ -29,8 +29,9 @@ def _float8_overflows_as_in_eager(node: ir.Node) -> None:
 
 
 def _noise_names_its_dtype(node: ir.Node) -> None:
-    """So that `Legalize` can choose another."""
-    if "dtype" not in node.attributes and (dtype := node.outputs[0].dtype or operand(node).dtype):
+    """So that `Legalize` can choose a wider one."""
+    dtype = node.outputs[0].dtype or operand(node).dtype
+    if "dtype" not in node.attributes and dtype in HALVES:
         node.attributes.add(ir.AttrInt64("dtype", int(dtype)))
 
 

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from ...errors import DtypeError
 from ..graphs import (
     TO_ONNX,
     TO_TORCH,
@@ -23,17 +24,39 @@ from ..graphs import (
     is_op,
     is_used,
     is_weight,
+    name_of,
     operand,
     opset_of,
 )
+from ..metadata import origin_of
 from ..signatures import Signature, signature_of
 
 
 class SettleDtypes(ir.passes.InPlacePass):
+    """Without ``repair``, a node that would need a cast is an error."""
+
+    def __init__(self, *, repair: bool = True) -> None:
+        super().__init__()
+        self._repair = repair
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        before = _typing(model)
+        before, given = _typing(model), set(model.graph.all_nodes())
         _infer_graph(model.graph, opset_of(model))
+        for cast in () if self._repair else model.graph.all_nodes():
+            if cast not in given:
+                raise _mismatch(cast)
         return ir.passes.PassResult(model, _typing(model) != before)
+
+
+def _mismatch(cast: ir.Node) -> DtypeError:
+    source, result = operand(cast), cast.outputs[0]
+    node = next(iter(result.consumers()), None) or source.producer() or cast
+    return DtypeError.at(
+        origin_of(node),
+        f"the graph is invalid at {node.name!r}: {source.name!r} is {name_of(source.dtype)} "
+        f"where {name_of(result.dtype)} belongs",
+        "Export the model again, or add the missing Cast",
+    )
 
 
 def _typing(model: ir.Model) -> list[object]:

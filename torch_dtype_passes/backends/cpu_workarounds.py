@@ -13,10 +13,10 @@ from ..onnx.graphs import (
     values_read,
 )
 from ..onnx.identities import Builder, apply_rewrite
+from ..reasons import MENDED_KEY
 
-# These mark what is mended already, since `legalize` may run twice.
+# On the parts of a sum that is mended already.
 _PART_KEY = "pkg.torch_dtype_passes.exact_sum"
-_MENDED_KEY = "pkg.torch_dtype_passes.mended"
 
 
 def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
@@ -75,13 +75,13 @@ def overflow_to_infinity(cast: ir.Node) -> None:
     """From 61,440 to 65,535, its cast to float8_e5m2 gives NaN where it should round to inf."""
     is_float8 = cast.attributes.get_int("to") == DataType.FLOAT8E5M2
     saturates = cast.attributes.get_int("saturate", 1)
-    if not is_float8 or saturates or _MENDED_KEY in cast.metadata_props:
+    if not is_float8 or saturates or MENDED_KEY in cast.metadata_props:
         return
     x, op = cast_before(cast, operand(cast), DataType.FLOAT, "target"), Builder(cast)
     op.dtype = DataType.FLOAT
     # A factor, because its Where loses the sign of a zero.
     cast.replace_input_with(0, op("Mul", x, op("Where", op("Less", op("Abs", x), 61440), 1, 2)))
-    cast.metadata_props[_MENDED_KEY] = "1"
+    cast.metadata_props[MENDED_KEY] = "1"
 
 
 def mend_fourier_transform(node: ir.Node) -> None:
@@ -91,14 +91,14 @@ def mend_fourier_transform(node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == DataType.FLOAT:
                 node.replace_input_with(index, cast_before(node, value, DataType.DOUBLE, "target"))
-        node.metadata_props[_MENDED_KEY] = "1"  # Its scale is good enough for float32.
+        node.metadata_props[MENDED_KEY] = "1"  # Its scale is good enough for float32.
         cast_result(node.outputs[0], DataType.DOUBLE, "target")
     elif (
         dtype == DataType.DOUBLE
         and node.attributes.get_int("inverse")
-        and _MENDED_KEY not in node.metadata_props
+        and MENDED_KEY not in node.metadata_props
     ):
-        node.metadata_props[_MENDED_KEY] = "1"
+        node.metadata_props[MENDED_KEY] = "1"
         apply_rewrite(node, _with_exact_scale)
 
 

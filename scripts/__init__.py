@@ -1,0 +1,1 @@
+"""What generates the tables that ship with the package."""

@@ -1,0 +1,31 @@
+"""Writes a backend's kernels in the form that `backends/kernels.py` reads."""
+
+import json
+from pathlib import Path
+
+FOLDER = Path(__file__).parent.parent / "torch_dtype_passes/backends/tables"
+
+
+def merged(kernels):
+    """Joins the kernels that differ in the dtypes of one type parameter only."""
+    for name in sorted({name for *_, types in kernels for name in types}):
+        groups = {}
+        for op, first, last, types in kernels:
+            others = frozenset((n, frozenset(d)) for n, d in types.items() if n != name)
+            key = op, first, last, others, name in types
+            groups.setdefault(key, set()).update(types.get(name, ()))
+        kernels = [
+            (op, first, last, dict(others) | ({name: dtypes} if has_name else {}))
+            for (op, first, last, others, has_name), dtypes in groups.items()
+        ]
+    return kernels
+
+
+def write_table(name, version, kernels):
+    """Each kernel is an op, its first and last schema version, and each parameter's dtypes."""
+    rows = sorted(
+        json.dumps([op, first, last, {n: " ".join(sorted(types[n])) for n in sorted(types)}])
+        for op, first, last, types in merged(kernels)
+    )
+    text = f'{{"version": {json.dumps(version)}, "kernels": [\n' + ",\n".join(rows) + "\n]}\n"
+    (FOLDER / f"{name}.json").write_text(text, encoding="utf-8")

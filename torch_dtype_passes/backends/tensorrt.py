@@ -1,0 +1,83 @@
+"""TensorRT, strongly typed, from a table of what its builder took."""
+
+from types import MappingProxyType
+
+import onnx_ir as ir
+
+from ..onnx.backend import ONLY_STORE, Backend
+from ..onnx.graphs import DataType, constant_of, drop_unused_outputs, is_op, operand
+from ..onnx.signatures import Binding, Signature
+from .kernels import kernel_table
+from .tensorrt_workarounds import eye_of_any_size, in_two_dimensions, wrap_bytes
+
+_QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
+
+
+class TensorRt(Backend):
+    name = "tensorrt"
+    workarounds = MappingProxyType(
+        {
+            "Cast": wrap_bytes,
+            "EyeLike": eye_of_any_size,
+            **dict.fromkeys(("LayerNormalization", "MaxPool"), drop_unused_outputs),
+            **dict.fromkeys(
+                ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK"), in_two_dimensions
+            ),
+        }
+    )
+    stand_ins = MappingProxyType(
+        {
+            DataType.INT16: DataType.INT32,
+            DataType.UINT16: DataType.INT32,
+            DataType.UINT32: DataType.INT64,
+            DataType.UINT64: DataType.INT64,
+            DataType.DOUBLE: DataType.FLOAT,  # Its parser does this too, without a word.
+        }
+    )
+
+    def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
+        if node.op_type in ONLY_STORE:
+            binding = {name: self.stand_ins.get(dtype, dtype) for name, dtype in binding.items()}
+        can_store = self.stand_ins.keys().isdisjoint(binding.values())
+        return can_store and kernel_table(self.name).has_kernel(signature, binding)
+
+    def lacks(self, signature: Signature) -> bool:
+        return not kernel_table(self.name).of(signature)
+
+    def stand_in_for(self, value: ir.Value) -> DataType | None:
+        if value.dtype not in (DataType.INT8, DataType.UINT8):
+            return super().stand_in_for(value)
+        # It takes an 8-bit constant for a quantized one, and has uint8 at the interface only.
+        is_inside = not (value.is_graph_input() or value.is_graph_output())
+        is_refused = constant_of(value) is not None or (is_inside and value.dtype == DataType.UINT8)
+        is_quantized = any(is_op(n, *_QUANTIZATION) for n in (value.producer(), *value.consumers()))
+        return DataType.INT32 if is_refused and not is_quantized else None
+
+    def objection(self, node: ir.Node) -> str | None:
+        options = node.attributes
+
+        def exceeds_one(name: str) -> bool:
+            return max(options.get_ints(name, [1])) > 1
+
+        match node.op_type:
+            case "ScatterElements" | "ScatterND" if (
+                options.get_string("reduction", "none") != "none"
+            ):
+                return "with a reduction"
+            case "MaxPool" | "LayerNormalization" if len(node.outputs) > 1:
+                return "with more than its first output"
+            case "MaxPool" | "AveragePool" if exceeds_one("dilations"):
+                return "with a dilation"
+            case "ConvTranspose" if exceeds_one("strides") and exceeds_one("dilations"):
+                return "with both a stride and a dilation"
+            case "Conv" | "ConvTranspose" if (
+                shape := operand(node, 1).shape
+            ) and shape.is_dynamic():
+                return "with weights of a dynamic size"
+            case "Resize" if options.get_int("antialias"):
+                return "with antialiasing"
+            case "STFT" if node.inputs[2:3] not in ((), (None,)) and not constant_of(
+                operand(node, 2)
+            ):
+                return "with a window that is no constant"
+        return None

@@ -1,0 +1,52 @@
+"""For the nodes that TensorRT has the op and the dtypes for, and still rejects."""
+
+import onnx_ir as ir
+
+from ..onnx.graphs import (
+    DataType,
+    cast_before,
+    follow_with,
+    is_used,
+    new_node,
+    operand,
+)
+from ..onnx.identities import Builder, apply_rewrite, wrap_before_cast
+
+
+def wrap_bytes(cast: ir.Node) -> None:
+    """TensorRT does not say what a cast to 8 bits makes of a number that does not fit."""
+    if cast.outputs[0].dtype in (DataType.INT8, DataType.UINT8):
+        wrap_before_cast(cast)
+
+
+def in_two_dimensions(node: ir.Node) -> None:
+    """Its softmax and its searches take no vector."""
+    x = operand(node)
+    if x.shape is None or len(x.shape) != 1:
+        return
+    op = Builder(node)
+    row = op("Flatten", x, axis=0)
+    row.shape = ir.Shape([1, *x.shape])
+    node.replace_input_with(0, row)
+    node.attributes["axis"] = ir.AttrInt64("axis", 1)
+    shape = op.constant([-1] * node.attributes.get_int("keepdims", 1), DataType.INT64)
+    for value in filter(is_used, node.outputs):
+        assert value.dtype is not None
+        result = follow_with(value, new_node("Reshape", [value, shape], node, value.dtype), "row")
+        result.shape, value.shape = value.shape, None
+
+
+def eye_of_any_size(node: ir.Node) -> None:
+    """Its EyeLike needs a static shape."""
+    shape = operand(node).shape
+    if shape is None or not shape.is_static():
+        apply_rewrite(node, _eye)
+
+
+def _eye(op: Builder, like: ir.Value) -> ir.Value:
+    op.dtype, dtype = DataType.INT64, op.node.outputs[0].dtype
+    assert dtype is not None
+    sizes = op("Shape", like)
+    rows, columns = (op("Range", 0, op("Gather", sizes, axis), 1) for axis in (0, 1))
+    diagonal = op("Add", op("Flatten", rows, axis=1), op.node.attributes.get_int("k", 0))
+    return cast_before(op.node, op("Equal", diagonal, columns), dtype, "target")

@@ -1,0 +1,101 @@
+"""What to tell the user about a node that a backend does not run as it is."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from ..errors import DtypeError
+from .backend import NEWEST_OPSET, Backend
+from .graphs import name_of
+from .metadata import origin_of
+from .signatures import Binding, Signature, signature_of
+from .widening import find_widening
+
+_logger = logging.getLogger(__name__)
+
+
+def _at_other_opsets(backend: Backend) -> list[Backend]:
+    """The newer ones first, and the nearest first on each side."""
+    opsets = (*range(backend.opset + 1, NEWEST_OPSET + 1), *range(backend.opset - 1, 17, -1))
+    return [dataclasses.replace(backend, opset=opset) for opset in opsets]
+
+
+def _opset_that_runs(
+    node: ir.Node, binding: Binding, backends: Iterable[Backend], *, with_casts: bool
+) -> int | None:
+    for backend in backends:
+        signature = signature_of(node, backend.opset)
+        if signature is None or not binding.keys() <= signature.allowed.keys():
+            continue
+        if backend.runs(node, signature, binding):
+            return backend.opset
+        if with_casts and find_widening(node, signature, backend):
+            return backend.opset
+    return None
+
+
+def log_avoidable_casts(widened: Iterable[tuple[ir.Node, Binding]], backend: Backend) -> None:
+    newer = [other for other in _at_other_opsets(backend) if other.opset > backend.opset]
+    avoidable = {
+        node.op_type: opset
+        for node, binding in widened
+        if (opset := _opset_that_runs(node, binding, newer, with_casts=False))
+    }
+    if avoidable:
+        _logger.warning(
+            "At opset %d, %s run in a wider dtype. opset_version=%d would avoid those casts.",
+            backend.opset,
+            ", ".join(sorted(avoidable)),
+            max(avoidable.values()),
+        )
+
+
+def log_ops_on_the_cpu(nodes: Iterable[ir.Node], backend: Backend) -> None:
+    others, opsets = _at_other_opsets(backend), {}
+    for node in nodes:
+        if signature := signature_of(node, backend.opset):
+            binding = signature.binding(node)
+            opsets[node.op_type] = _opset_that_runs(node, binding, others, with_casts=True)
+    if opsets:
+        remedies = (
+            f" opset_version={n} would keep {op} on the GPU." for op, n in opsets.items() if n
+        )
+        _logger.warning(
+            "At opset %d, %s runs %s on the CPU.%s",
+            backend.opset,
+            backend.name,
+            ", ".join(sorted(opsets)),
+            "".join(remedies),
+        )
+
+
+def opt_in(backend: Backend) -> str:
+    return (
+        f"pass target=Target({backend.name!r}, allow_narrowing=True) "
+        "(--allow-narrowing on the command line)"
+    )
+
+
+def refusal(
+    node: ir.Node, signature: Signature, backend: Backend, narrowed: Binding | None
+) -> DtypeError:
+    binding = signature.binding(node)
+    culprits = [d for name, d in binding.items() if narrowed is None or narrowed[name] != d]
+    dtypes = (
+        "any dtype"
+        if backend.lacks(signature) and not backend.fallback
+        else " and ".join(dict.fromkeys(map(name_of, culprits)))
+    )
+    problem = (
+        f"the target {backend.name!r} has no exact way to run {node.op_type} in {dtypes} "
+        f"at opset {backend.opset}"
+    )
+    if narrowed is None:
+        opset = _opset_that_runs(node, binding, _at_other_opsets(backend), with_casts=False)
+        remedy = f"Pass opset_version={opset}" if opset else "Write it with other ops or dtypes"
+        return DtypeError.at(origin_of(node), problem, f"{remedy}, or choose another target")
+    narrow = next(name_of(dtype) for name, dtype in narrowed.items() if dtype != binding[name])
+    remedy = f"To run it in {narrow}, {opt_in(backend)}, or convert its operands in the model"
+    return DtypeError.at(origin_of(node), problem, remedy)

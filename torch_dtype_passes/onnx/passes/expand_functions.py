@@ -1,0 +1,69 @@
+"""Writes out each op that the target lacks altogether and that ONNX defines through other ops.
+
+    y = Mish(x)     ->      y = Mul(x, Tanh(Softplus(x)))
+
+The new values are for `SettleDtypes` to type.
+"""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from ...reasons import REASON_KEY
+from ..backend import Backend
+from ..graphs import drop_unused_outputs, is_op
+from ..signatures import signature_of
+
+_DOMAIN = "pkg.torch_dtype_passes.expanded"
+
+
+class ExpandFunctions(ir.passes.InPlacePass):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        count = 0
+        for node in list(model.graph.all_nodes()):
+            signature = signature_of(node, self._backend.opset)
+            if signature is None or is_op(node, "CastLike") or not self._backend.lacks(signature):
+                continue
+            if function := _definition(node, signature.schema, self._backend.opset):
+                count += 1
+                function.domain = node.domain = _DOMAIN
+                function.overload = node.overload = str(count)
+                model.functions[function.identifier()] = function
+        if count:
+            common.InlinePass()(model)
+        return ir.passes.PassResult(model, bool(count))
+
+
+def _definition(node: ir.Node, schema: Any, opset: int) -> ir.Function | None:
+    if not (schema.has_function or schema.has_context_dependent_function):
+        return None
+    drop_unused_outputs(node)
+    if versions := [n for n in schema.function_opset_versions if n <= opset]:
+        body = schema.get_function_with_opset_version(max(versions))
+    elif versions := [n for n in schema.context_dependent_function_opset_versions if n <= opset]:
+        types = [
+            b"" if value is None else ir.serde.serialize_value(value).type.SerializeToString()
+            for value in node.inputs
+        ]
+        call = ir.serde.serialize_node(node).SerializeToString()
+        body = schema.get_context_dependent_function_with_opset_version(max(versions), call, types)
+    if not versions or not body:
+        return None
+    proto = onnx.FunctionProto.FromString(body)
+    del proto.output[len(node.outputs) :]
+    function = ir.serde.deserialize_function(proto)
+    function.opset_imports[""] = opset
+    for name, attribute in schema.attributes.items():
+        if name not in node.attributes and attribute.default_value.name:
+            node.attributes[name] = ir.serde.deserialize_attribute(attribute.default_value)
+    for inner in function.all_nodes():
+        inner.metadata_props.update(node.metadata_props)
+        if is_op(inner, "Cast", "CastLike"):
+            inner.metadata_props[REASON_KEY] = "target"
+    return function
