@@ -22,6 +22,9 @@ from helpers import (
 from torch import nn
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.backends import onnxruntime_cpu
+from torch_dtype_passes.backends.target import _BACKENDS
+from torch_dtype_passes.cli import arguments
 
 BF16 = torch.bfloat16
 
@@ -160,11 +163,11 @@ def test_clean_up():
 @pytest.mark.parametrize(
     ("make", "error"),
     [
-        (lambda: tdp.Target("tensorrt"), ValueError),
+        (lambda: tdp.Target("coreml"), ValueError),
         (lambda: tdp.Target(op_dtypes={"conv": [BF16]}), ValueError),
         (lambda: tdp.Target(unsupported_dtypes=["bfloat16"]), TypeError),
         (lambda: tdp.export(Function(torch.neg), (randn(1),), target=3), TypeError),
-        (lambda: tdp.legalize("model.onnx"), TypeError),
+        (lambda: tdp.legalize(Function(torch.neg)), TypeError),
     ],
 )
 def test_bad_arguments(make, error):
@@ -172,14 +175,39 @@ def test_bad_arguments(make, error):
         make()
 
 
-def test_a_provider_that_is_not_installed(monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(tdp.DtypeError, match=r"CUDAExecutionProvider.*\[gpu\]"):
-        tdp.export(Function(torch.neg), (randn(1),), target="onnxruntime-cuda")
+def test_the_command_line_offers_every_target():
+    assert list(_BACKENDS) == arguments._TARGETS
+
+
+def test_no_target_reads_the_registry_which_crashes_without_cuda_libraries(monkeypatch):
+    state = onnxruntime.capi.onnxruntime_pybind11_state
+    monkeypatch.setattr(state, "get_all_opkernel_def", pytest.fail)
+    model, args = Function(torch.cos), (randn(3, dtype=BF16),)
+    for target in _BACKENDS:
+        assert tdp.verify(model, tdp.export(model, args, target=target), args).ok
+
+
+def test_a_runtime_too_old_for_the_opset(monkeypatch):
+    model, args = Function(torch.neg), (randn(1),)
+    monkeypatch.setattr(onnxruntime_cpu, "has_opset", lambda opset: opset <= 21)
+    complaint = r"onnxruntime \S+ cannot load opset 23.*opset_version=21"
+    with pytest.raises(tdp.DtypeError, match=complaint):
+        tdp.export(model, args, target=CPU, opset_version=23)
+    with pytest.raises(tdp.DtypeError, match=complaint):
+        tdp.verify(model, tdp.export(model, args, opset_version=23), args)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime-cuda", "tensorrt"])
+def test_a_workaround_for_the_cpu_reaches_no_other_target(target):
+    args = (ints(2**40, 1),)
+    assert "Mod" in op_types(check_export(torch.sum, *args))
+    assert op_types(tdp.export(Function(torch.sum), args, target=target)) == ["ReduceSum"]
 
 
 def test_without_onnxruntime_only_what_needs_it_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert casts(tdp.export(Function(torch.cos), (randn(1, dtype=BF16),))) == ["target"] * 2
+    for target in ("onnxruntime-cuda", "tensorrt"):
+        assert "Neg" in op_types(tdp.export(Function(torch.neg), (randn(1),), target=target))
     with pytest.raises(ImportError, match=r"\[cpu\] extra"):
         tdp.export(Function(torch.neg), (randn(1),), target=CPU)

@@ -10,11 +10,7 @@ from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
 
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
-    reduces = (
-        node.attributes.get_string("reduction", "none") != "none"
-        if is_op(node, "ScatterND")
-        else False
-    )
+    reduces = is_op(node, "ScatterND") and node.attributes.get_string("reduction", "none") != "none"
     return reduces and binding["T"] not in (DataType.FLOAT, DataType.FLOAT16)
 
 

@@ -11,6 +11,7 @@ from .kernels import kernel_table
 from .tensorrt_workarounds import eye_of_any_size, in_two_dimensions, wrap_bytes
 
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
+_TAKE_NO_VECTOR = ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
 
 
 class TensorRt(Backend):
@@ -20,9 +21,7 @@ class TensorRt(Backend):
             "Cast": wrap_bytes,
             "EyeLike": eye_of_any_size,
             **dict.fromkeys(("LayerNormalization", "MaxPool"), drop_unused_outputs),
-            **dict.fromkeys(
-                ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK"), in_two_dimensions
-            ),
+            **dict.fromkeys(_TAKE_NO_VECTOR, in_two_dimensions),
         }
     )
     stand_ins = MappingProxyType(
@@ -74,6 +73,10 @@ class TensorRt(Backend):
                 shape := operand(node, 1).shape
             ) and shape.is_dynamic():
                 return "with weights of a dynamic size"
+            case "EyeLike" if (shape := operand(node).shape) and shape.is_dynamic():
+                return "of a dynamic size"
+            case op if op in _TAKE_NO_VECTOR and len(operand(node).shape or ()) == 1:
+                return "on a vector"
             case "Resize" if options.get_int("antialias"):
                 return "with antialiasing"
             case "STFT" if node.inputs[2:3] not in ((), (None,)) and not constant_of(

@@ -33,10 +33,12 @@ def export(options: Namespace) -> int:
     target = as_target(Target(options.target, allow_narrowing=options.allow_narrowing))
     opmath = _opmath(options)
     program = _lowered(load_program(options.program), options)
-    Progress(True).step("Exporting")
+    progress = Progress(True)
+    progress.step("Exporting")
     onnx_program = exporting.export(
         program, opmath=opmath, target=target, opset_version=options.opset
     )
+    progress.step("Saving")
     return _write(onnx_program, options, options.external_data)
 
 
@@ -55,7 +57,6 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     report = explanation.explain(onnx_program)
     if options.html:
         report.to_html(options.html)
-    Progress(True).step("Saving")
     save(onnx_program, options.output, external_data=external_data)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)

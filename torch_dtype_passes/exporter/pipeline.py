@@ -84,6 +84,8 @@ def _hiding_weights_without_data(model: ir.Model) -> Iterator[None]:
 
 def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Target) -> ir.Model:
     """A copy, sharing the weights, of a model from any exporter."""
+    if exported is None:  # A graph with a loose end cannot even be copied.
+        CheckValidity(_FOR_A_GIVEN_GRAPH, types=False)(model)
     model = model.clone()
     LabelCasts(exported)(model)
     InlineFunctions()(model)
@@ -102,7 +104,6 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
 def _take_in(model: ir.Model) -> None:
     """Checks a graph that comes from elsewhere, and fills in the shapes that it did not store."""
     load_small_weights(model)
-    CheckValidity(_FOR_A_GIVEN_GRAPH, types=False)(model)
     runtime_ops = kernel_table("onnxruntime-cpu").kernels  # It has a few in ONNX's own domain.
     for node in model.graph.all_nodes():
         if not (node.domain or onnx.defs.has(node.op_type) or node.op_type in runtime_ops):

@@ -34,15 +34,21 @@ def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
     return nodes
 
 
+def computed_by(value: ir.Value) -> ir.Node | None:
+    """The node that made these numbers, before they were reshaped or sliced."""
+    source = value.producer()
+    while source is not None and is_op(source, *MOVES_VALUES - {"Concat"}):
+        source = operand(source).producer()
+    return source
+
+
 def sums_safely_in_half(node: ir.Node) -> bool:
     """Whether a ReduceMean or CumSum is right even if its sum and its count are kept in half."""
     count, dtype = _term_count(node), operand(node).dtype
     assert dtype is not None
-    if count is None or count > 2 / dtype.eps:  # The first whole number that half may round.
+    if count is None or count > 2 / float(dtype.eps):  # The first whole number that half may round.
         return False
-    source = operand(node).producer()
-    while source is not None and is_op(source, *MOVES_VALUES - {"Concat"}):
-        source = operand(source).producer()
+    source = computed_by(operand(node))
     counts_bools = source and is_op(source, "Cast") and operand(source).dtype == DataType.BOOL
     # A mean rounds its sum once, and so needs only range. A scan rounds at every step.
     is_bounded = is_op(node, "ReduceMean") and is_op(source, *_WITHIN_ONE)

@@ -19,6 +19,7 @@ from .graphs import (
     operand,
     set_dtype,
 )
+from .proofs import computed_by
 from .signatures import Binding, Signature
 
 _INTEGERS = "UINT8 INT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
@@ -47,7 +48,7 @@ def find_narrowing(node: ir.Node, signature: Signature, backend: Backend) -> Bin
 
 def _narrowest_source(node: ir.Node, signature: Signature, parameter: str) -> DataType | None:
     """The dtype that a search's operand was cast from, as in ``mask.long().argmax()``."""
-    cast = operand(node).producer() if is_op(node, "ArgMax", "ArgMin") else None
+    cast = computed_by(operand(node)) if is_op(node, "ArgMax", "ArgMin") else None
     if cast is None or not is_op(cast, "Cast") or parameter != signature.inputs[0]:
         return None
     return operand(cast).dtype if is_lossless(operand(cast).dtype, operand(node).dtype) else None
