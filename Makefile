@@ -10,6 +10,8 @@ $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[cpu,dev,tensorrt]"
+	@# A real backend for the tests of `runner=`. Its one other dependency is its telemetry.
+	$(BIN)/pip install --quiet --no-deps openvino
 	touch $@
 
 demo: $(VENV)/.ready

@@ -42,6 +42,7 @@ def measure(kind, nodes):
         ),
         "legalize": lambda: tdp.legalize(ONNXProgram(program.model, None), "onnxruntime-cpu"),
         "explain": lambda: tdp.explain(program),
+        "verify": lambda: tdp.verify(half, program),
     }
     repeats = 3 if nodes < 5000 else 1
     times = {

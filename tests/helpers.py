@@ -43,6 +43,12 @@ def as_module(model):
     return model.eval() if isinstance(model, torch.nn.Module) else Function(model)
 
 
+def inside(function):
+    """A model that calls ``function`` in its submodule ``1``."""
+    parts = Function(torch.neg), Function(lambda x: function(-x)), Function(torch.neg)
+    return torch.nn.Sequential(*parts).eval()
+
+
 def first_axis_dynamic(args):
     """``dynamic_shapes`` for a `Function`."""
     return (tuple({0: DYNAMIC} for _ in args),)

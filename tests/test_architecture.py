@@ -22,8 +22,8 @@ LAYERS = [
     "onnx",
     "backends",
     "reports",
-    "verification",
     "exporter",
+    "verification",
     "precision",
     "cli __main__ __init__",
 ]
@@ -42,7 +42,8 @@ def test_imports_point_one_way():
     for path in SOURCES:
         own = path.relative_to(PACKAGE).with_suffix("").parts
         for imported in own_imports(path):
-            assert LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
+            is_verify_option = own == ("exporter", "diagnostics") and imported[-1] == "verify"
+            assert is_verify_option or LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
             assert not own[:2] == tuple(imported[:2]) == (own[0], "passes"), (path, imported)
 
 

@@ -109,7 +109,6 @@ def test_lowering(folder):
         ("export half.pt2 -o half.pt2", "overwrite"),
         ("verify half.onnx half.onnx", "not a .pt2 file"),
         ("verify half.pt2 half.pt2", "not an ONNX model"),
-        ("verify float.pt2 half.onnx", "but got float32"),
         ("verify half.pt2 half.onnx --inputs short.npz", "do not fit"),
         ("verify half.pt2 half.onnx --inputs misnamed.npz", "inputs are ['x']"),
         ("verify half.pt2 half.onnx --inputs half.onnx", "not an .npz file"),

@@ -453,4 +453,4 @@ def test_float8_storage_is_not_promoted():
 def test_bfloat16_sequences():
     args = (randn(4, 6, dtype=torch.bfloat16),)
     program = check_export(lambda x: x.split(2, 1), *args, optimize=False)
-    assert "SplitToSequence" in op_types(program)
+    assert "SplitToSequence" not in op_types(program)

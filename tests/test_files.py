@@ -18,9 +18,9 @@ from torch import nn
 import torch_dtype_passes as tdp
 from torch_dtype_passes import cli
 from torch_dtype_passes.atomic import staged
-from torch_dtype_passes.exporter import diagnostics
 from torch_dtype_passes.origin import source_line
 from torch_dtype_passes.reports import explanation
+from torch_dtype_passes.verification import verifying
 
 MODEL, X = nn.Linear(32, 32).eval(), torch.ones(1, 32)
 
@@ -109,7 +109,7 @@ def test_a_verification_that_cannot_run_does_not_cost_the_file(tmp_path, monkeyp
         assert_runs(tmp_path / "m.onnx")
         raise ImportError("no runtime")
 
-    monkeypatch.setattr(diagnostics, "verify", fail)
+    monkeypatch.setattr(verifying, "verify", fail)
     tdp.export(MODEL, (X,), tmp_path / "m.onnx", verify=True)
     assert "could not be verified: no runtime" in caplog.text
 

@@ -26,7 +26,7 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def command(monkeypatch):
+def command(capsys, monkeypatch):
     """Runs the command line in this process, and returns its exit code, stdout and stderr."""
     monkeypatch.setattr(cli, "_silence_torch", lambda: None)  # It would outlast the test.
 

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import Function, Overflowing, assert_same, exported, half, ints, randn
+from helpers import Function, Overflowing, assert_same, exported, half, inside, ints, randn
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -13,13 +13,6 @@ from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 def stock(model, args, **options):
     return torch.onnx.export(model, args, verbose=False, **options)
-
-
-def inside(function):
-    """A model that calls ``function`` in its submodule ``1``."""
-    return nn.Sequential(
-        Function(torch.neg), Function(lambda x: function(-x)), Function(torch.neg)
-    ).eval()
 
 
 def test_the_runner_rounds_after_each_op_and_adds_in_float32():

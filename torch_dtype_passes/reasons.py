@@ -17,3 +17,7 @@ OP_KEY = "pkg.torch_dtype_passes.op"
 ON_CPU_KEY = "pkg.torch_dtype_passes.on_cpu"
 # On an ONNX node that a workaround has mended, since `legalize` may run twice.
 MENDED_KEY = "pkg.torch_dtype_passes.mended"
+# On the ONNX model: the name of the target that `export` made it for.
+TARGET_KEY = "pkg.torch_dtype_passes.target"
+# On the ops that `lower_precision` lowered, and on their ONNX model: the tolerance that they meet.
+TOLERANCE_KEY = "pkg.torch_dtype_passes.tolerance"

@@ -1,3 +1,5 @@
+import onnx
+import onnx_ir as ir
 import pytest
 from listings import check_pass, onnx_listing, parse
 
@@ -7,6 +9,7 @@ from torch_dtype_passes.onnx.backend import Backend
 from torch_dtype_passes.onnx.graphs import DataType
 from torch_dtype_passes.onnx.passes.legalize import Legalize
 from torch_dtype_passes.onnx.passes.remove_redundant_casts import RemoveRedundantCasts
+from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
 from torch_dtype_passes.onnx.signatures import signature_of
 
 NO_BFLOAT16 = Backend(20, unsupported_dtypes={DataType.BFLOAT16})
@@ -85,3 +88,12 @@ def test_a_workaround_reaches_only_its_own_backend():
     text = "g (int32[2] n) => (int32[1] y) { y = ReduceSum(n) }"
     assert not Legalize(Backend(20))(parse(text)).modified
     assert legalized(OnnxruntimeCpu(20), text)[1] == "%1 int64 = ReduceSum(%0)"
+
+
+def test_bfloat16_is_float32_while_it_is_in_a_sequence():
+    body = "parts = SplitToSequence(x) y = ConcatFromSequence<axis=1>(parts)"
+    model = parse(f"g (bfloat16[2, 3] x) => (bfloat16[1, 6] y) {{ {body} }}")
+    SettleDtypes()(model)
+    assert Legalize(Backend(20))(model).modified
+    assert [node.op_type for node in model.graph][::3] == ["Cast", "Cast"]
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 
+import onnx
+import onnx_ir as ir
+
 from ..onnx.graphs import DataType
 from ..onnx.signatures import Binding, Signature
 
@@ -46,3 +49,11 @@ def kernel_table(name: str) -> KernelTable:
         }
         kernels[op].append(_Kernel(range(first, last + 1), allowed))
     return KernelTable(stored["version"], dict(kernels))
+
+
+def is_known_op(node: ir.Node) -> bool:
+    """Whether it has a domain of its own, or else is ONNX's or one that onnxruntime put there."""
+    name = node.op_type
+    return (
+        bool(node.domain) or onnx.defs.has(name) or name in kernel_table("onnxruntime-cpu").kernels
+    )

@@ -1,6 +1,7 @@
 """Cuts a graph into pieces that run one after another, so that few values are alive at once."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
             and v.const_value is not None
             and v.const_value.size <= _LARGEST_EMBEDDED
         ]
-        inputs = [value for value in read if value not in set(embedded)]
+        inputs = list(itertools.filterfalse(set(embedded).__contains__, read))
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]
         finished = {value for value in (*inputs, *outputs) if last_reader.get(value, -1) < end}
         if outputs:

@@ -6,6 +6,7 @@ optimizations are off, so every rounding happens.
 """
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ..errors import InputError
+from ..errors import DtypeError, InputError
+from ..onnx.backend import Backend
 from ..onnx.graphs import (
     HALVES,
     READS_SHAPE,
@@ -34,6 +36,7 @@ from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.signatures import signature_of
 from ..onnx.widening import retype_results
+from .narrow_kernels import write_out_narrow_kernels
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .segments import Segment, split
 from .sessions import tensor_from_ort, tensor_to_ort, to_ort
@@ -48,45 +51,71 @@ class Probe:
     unrounded: ir.Value  # The same result before it is rounded to that dtype.
     operands: tuple["Probe", ...] = field(repr=False)
     name: str | None
+    position: int  # Among the node's outputs.
+
+
+class RunError(DtypeError):
+    """The graph fails on these inputs."""
+
+    def __init__(self, node: ir.Node | None, reason: str) -> None:
+        super().__init__(f"The ONNX graph does not run: {reason}.")
+        self.node, self.reason = node, reason
 
 
 class StrictRunner:
-    def __init__(self, model: ir.Model) -> None:
+    """With a ``target``, that backend's narrow kernels round as they would there.
+
+    The results of nodes for which ``rounds`` is false are passed on in float32.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        target: Backend | None = None,
+        rounds: Callable[[ir.Node], bool] = lambda node: True,
+    ) -> None:
         backend = OnnxruntimeCpu(opset_of(model))
         self._model = model = model.clone()
         InlineFunctions()(model)
         SettleDtypes()(model)
+        if target is not None and target.narrow_kernels:
+            write_out_narrow_kernels(model, target)
+            SettleDtypes()(model)
         self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         for graph in model.graphs():
-            _round_after_each_op(graph, backend.opset)
+            _round_after_each_op(graph, backend.opset, rounds)
         Legalize(backend, advise=False)(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         """The graph's outputs for tensors and numbers in the order of its inputs."""
-        return self._run(self._segments, inputs, {}, lambda probe, tensor: None)
+        return self._run(self._segments, {}, inputs, lambda probe, tensor: None)
 
     def watch(
         self, inputs: Sequence[Any], observe: Callable[[Probe, torch.Tensor], None]
     ) -> list[torch.Tensor]:
         """Also shows each probe's unrounded value to ``observe``, and then lets it go."""
-        probes: dict[ir.Value, list[Probe]] = {}
-        for probe in self.probes:
-            probes.setdefault(probe.unrounded, []).append(probe)
-        return self._run(split(self._model, probes), inputs, probes, observe)
+        return self._run(*self._probed_segments, inputs, observe)
 
     @functools.cached_property
     def _segments(self) -> list[Segment]:
         return split(self._model)
 
+    @functools.cached_property
+    def _probed_segments(self) -> tuple[list[Segment], dict[ir.Value, list[Probe]]]:
+        probes: dict[ir.Value, list[Probe]] = {}
+        for probe in self.probes:
+            probes.setdefault(probe.unrounded, []).append(probe)
+        return split(self._model, probes), probes
+
     def _run(
         self,
         segments: list[Segment],
-        inputs: Sequence[Any],
         probes: Mapping[ir.Value, list[Probe]],
+        inputs: Sequence[Any],
         observe: Callable[[Probe, torch.Tensor], None],
     ) -> list[torch.Tensor]:
         alive = dict(zip(self.inputs, self.check_inputs(inputs), strict=True))
@@ -108,9 +137,7 @@ class StrictRunner:
             show(value)
         for segment in segments:
             feeds = {value.name: read(value) for value in segment.inputs}
-            alive.update(
-                zip(segment.outputs, segment.session.run_with_ort_values(None, feeds), strict=True)
-            )
+            alive.update(zip(segment.outputs, _run_segment(segment, feeds), strict=True))
             for value in segment.outputs:
                 show(value)
             for value in segment.finished:
@@ -146,22 +173,48 @@ class StrictRunner:
         return feeds
 
 
+def _run_segment(segment: Segment, feeds: Mapping[Any, Any]) -> Any:
+    try:
+        return segment.session.run_with_ort_values(None, feeds)
+    except Exception as error:  # onnxruntime's errors share no other base class.
+        text = " ".join(str(error).split())
+        if re.search("NOT_IMPLEMENTED|not a registered function", text):
+            raise DtypeError(
+                f"onnxruntime's CPU provider lacks an op of this graph, so true half rounding "
+                f"cannot be simulated ({text[:300]}). Export with a decomposition for that op."
+            ) from error
+        name = re.search(r"(?:Name:'|Node \()([^')]+)", text)
+        node = next((node for node in segment.nodes if name and node.name == name[1]), None)
+        reason = re.split(r"Status Message: |was false\. ", text)[-1]
+        raise RunError(node, reason[:300].rstrip(".")) from error
+
+
 def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
     probes: dict[ir.Value, Probe] = {}
     for node in graph:
         operands = tuple(probes[value] for value in values_read(node) if value in probes)
-        for value in node.outputs:
+        for position, value in enumerate(node.outputs):
             if is_used(value) and isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH:
                 unrounded = (
                     operand(node) if is_op(node, "Cast") and value.dtype in HALVES else value
                 )
-                probes[value] = Probe(node, TO_TORCH[value.dtype], unrounded, operands, value.name)
+                dtype = TO_TORCH[value.dtype]
+                probes[value] = Probe(node, dtype, unrounded, operands, value.name, position)
     return probes
 
 
-def _round_after_each_op(graph: ir.Graph, opset: int) -> None:
+def _round_after_each_op(graph: ir.Graph, opset: int, rounds: Callable[[ir.Node], bool]) -> None:
     upcasts: dict[ir.Value, ir.Value] = {}
+
+    def unrounded(value: ir.Value) -> ir.Value | None:
+        cast = value.producer()
+        if cast is None or not is_op(cast, "Cast") or value.dtype not in HALVES or rounds(cast):
+            return None
+        return operand(cast) if operand(cast).dtype == DataType.FLOAT else None
+
     for node in list(graph):
+        if is_op(node, "Cast"):
+            node.replace_input_with(0, unrounded(operand(node)) or operand(node))
         signature = signature_of(node, opset)
         if signature is None or bodies(node) or is_op(node, "Cast", "Constant", *READS_SHAPE):
             continue
@@ -175,6 +228,7 @@ def _round_after_each_op(graph: ir.Graph, opset: int) -> None:
         for index, value, name in signature.typed_inputs(node):
             if name in binding:
                 if value not in upcasts:
-                    upcasts[value] = cast_before(node, value, DataType.FLOAT, "target")
+                    wide = unrounded(value)
+                    upcasts[value] = wide or cast_before(node, value, DataType.FLOAT, "target")
                 node.replace_input_with(index, upcasts[value])
         retype_results(node, signature, binding)

@@ -51,12 +51,19 @@ def build_parser() -> argparse.ArgumentParser:
     verify = command("verify", "run an ONNX file with true half rounding, against eager")
     verify.add_argument("program", type=Path, help="the .pt2 file")
     verify.add_argument("onnx", type=Path, help="the .onnx file")
-    verify.add_argument(
+    inputs = verify.add_mutually_exclusive_group()
+    inputs.add_argument(
         "--inputs", type=Path, metavar="NPZ", help="default: the saved example inputs"
     )
-    verify.add_argument(
-        "--tolerance", type=float, help="relative L2 error; default: about eager's own"
+    inputs.add_argument(
+        "--samples", type=Path, nargs="+", metavar="NPZ", help="many inputs; the worst is shown"
     )
+    verify.add_argument(
+        "--tolerance",
+        type=float,
+        help="relative error; default: a lowered graph's own, or about eager's error",
+    )
+    verify.add_argument("--target", choices=_TARGETS, help="the backend that must load the graph")
     return parser
 
 
@@ -103,7 +110,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     lowering.add_argument(
         "--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs"
     )
-    lowering.add_argument("--tolerance", type=float, help="relative L2 error; default: 0.01")
+    lowering.add_argument("--tolerance", type=float, help="relative error; default: 0.01")
     lowering.add_argument(
         "--keep-op", action="append", default=[], metavar="OP", help="keep in float32; repeatable"
     )

@@ -81,12 +81,15 @@ def explain(options: Namespace) -> int:
 def verify(options: Namespace) -> int:
     program = load_program(options.program)
     model = as_model(options.onnx, "verify")
-    check_destinations(
-        [options.html], [options.program, options.onnx, options.inputs, *data_files(model)]
-    )
-    args, kwargs = load_inputs(options.inputs, program) if options.inputs else (None, None)
+    paths = [options.inputs] if options.inputs else options.samples or []
+    check_destinations([options.html], [options.program, options.onnx, *paths, *data_files(model)])
     verdict = verifying.verify(
-        program, model, args, kwargs, tolerance=options.tolerance, progress=True
+        program,
+        model,
+        samples=(load_inputs(path, program) for path in paths) if paths else None,
+        tolerance=options.tolerance,
+        target=options.target,
+        progress=True,
     )
     _show(verdict, options)
     return 0 if verdict.ok else 1
@@ -133,7 +136,7 @@ def _lowered(program: ExportedProgram, options: Namespace) -> ExportedProgram:
     return lowering.lower_precision(
         program,
         getattr(torch, options.lower_precision),
-        [(args, kwargs) if kwargs else args for args, kwargs in calls],
+        calls,
         1e-2 if options.tolerance is None else options.tolerance,
         keep_float32=Opmath([*map(_op, options.keep_op)], options.keep_module),
         lower_io=options.lower_io,

@@ -8,12 +8,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ..atomic import require_writable
 from ..errors import InputError
 from ..fx.nodes import dtype_of
 from ..onnx.loading import external_tensors
+from ..rules.lattice import name_of
+from ..verification.samples import Call, tensor_from, user_inputs
 
 
 def check_destinations(destinations: list[Path | None], sources: list[Path | None]) -> None:
@@ -59,13 +60,10 @@ def load_program(path: Path) -> ExportedProgram:
             ) from error
 
 
-def load_inputs(path: Path, program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def load_inputs(path: Path, program: ExportedProgram) -> Call:
     """Args and kwargs from arrays that are named like the inputs, or ``arr_0``, ``arr_1``..."""
     arrays = _load_arrays(path)
-    specs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    inputs = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    inputs = user_inputs(program)
     # Export took the other inputs for constants.
     names = [
         node.name for node in inputs if isinstance(node.meta["val"], torch.Tensor | torch.SymInt)
@@ -79,11 +77,12 @@ def load_inputs(path: Path, program: ExportedProgram) -> tuple[tuple[Any, ...], 
             "Save one array under each of those names."
         )
     leaves = [
-        _as_input(arrays[node.name], dtype_of(node)) if node.name in arrays else node.meta["val"]
+        _as_input(arrays[node.name], dtype_of(node), f"The array {node.name!r} in {path}")
+        if node.name in arrays
+        else node.meta["val"]
         for node in inputs
     ]
-    args, kwargs = program.call_spec.in_spec.unflatten(leaves)
-    return args, kwargs
+    return Call(*program.call_spec.in_spec.unflatten(leaves))
 
 
 def _load_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -96,9 +95,22 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
             ) from error
 
 
-def _as_input(array: np.ndarray, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return array.item()
-    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-    # numpy has no bfloat16.
-    return tensor.to(dtype) if (tensor.dtype, dtype) == (torch.float32, torch.bfloat16) else tensor
+def _as_input(array: np.ndarray, dtype: torch.dtype | None, what: str) -> Any:
+    """numpy picks its own widths and has no bfloat16. A float may round, and no other number."""
+    if array.dtype.kind not in "biufc" or (dtype is None and array.size != 1):
+        wanted = "one integer" if dtype is None else "numbers"
+        raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Save {wanted} there.")
+    tensor, target = tensor_from(array), dtype or torch.int64
+    if tensor.is_complex() and not target.is_complex:
+        raise InputError(f"{what} is complex. Save it as {name_of(target)}.")
+    converted = tensor.to(target)
+    if array.dtype.kind in "fc" and (target.is_floating_point or target.is_complex):
+        is_kept = torch.equal(converted.isfinite(), tensor.isfinite())
+    else:
+        is_kept = converted.tolist() == array.tolist()  # Python compares any two numbers exactly.
+    if not is_kept:
+        raise InputError(
+            f"{what} is {array.dtype}, with values that the input's {name_of(target)} cannot hold. "
+            "Save the values that the model should get."
+        )
+    return converted.item() if dtype is None else converted

@@ -14,8 +14,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
+from ..backends.target import Target
 from ..compat.onnx_exporter import write_export_report
-from ..verification.verifying import verify
 
 _logger = logging.getLogger(__name__)
 
@@ -59,9 +59,11 @@ class Diagnostics:
     def translated(self, program: ONNXProgram) -> None:
         self._model = program.model
 
-    def verify(self, exported: ExportedProgram, program: ONNXProgram) -> None:
+    def verify(self, exported: ExportedProgram, program: ONNXProgram, target: Target) -> None:
+        from ..verification.verifying import verify  # It exports too, to try its remedies.
+
         try:
-            verdict = verify(exported, program)
+            verdict = verify(exported, program, target=target)
             self._result, passed = str(verdict), verdict.ok
         except Exception as error:  # The export itself succeeded, and the caller gets it.
             self._result, passed = f"The graph could not be verified: {error}", False

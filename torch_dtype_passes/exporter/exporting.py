@@ -20,7 +20,7 @@ from ..fx.autocast import note_current_state
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.loading import AnyModel, as_model, require_weights
-from ..onnx.metadata import record_example_sizes
+from ..onnx.metadata import record_example_sizes, record_tolerance
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
@@ -112,6 +112,7 @@ def export(
         )
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
+        record_tolerance(program.model, model)
         diagnostics.translated(program)
         if f is not None:
             save(
@@ -122,7 +123,7 @@ def export(
                 external_data=external_data,
             )
         if verify:
-            diagnostics.verify(model, program)
+            diagnostics.verify(model, program, target)
     policy.selection.warn_about_unmatched()
     return program
 

@@ -10,13 +10,13 @@ from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript import version_converter
 from torch.export import ExportedProgram
 
-from ..backends.kernels import kernel_table
+from ..backends.kernels import is_known_op
 from ..backends.target import Target, backend_for
 from ..compat.fakes import is_fake
 from ..errors import DtypeError
 from ..onnx.graphs import opset_of
 from ..onnx.loading import load_small_weights
-from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes
+from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes, record_tolerance
 from ..onnx.optimizer import Optimize
 from ..onnx.passes.check_validity import CheckValidity
 from ..onnx.passes.expand_functions import ExpandFunctions
@@ -30,6 +30,7 @@ from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
 from ..onnx.passes.replace_dtypes import ReplaceDtypes, require_interface
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.passes.slice_sequences import SliceSequences
+from ..reasons import TARGET_KEY
 
 _FOR_A_GIVEN_GRAPH = "Export the model again, or mend that node"
 
@@ -50,6 +51,7 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
             SettleDtypes()(model)
         _fit_to_target(model, target)
         CheckValidity()(model)
+    model.metadata_props[TARGET_KEY] = target.base
 
 
 def _convert_opset(model: ir.Model, opset: int) -> None:
@@ -98,15 +100,15 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     CheckValidity(_FOR_A_GIVEN_GRAPH)(model)
     if exported is not None:
         record_example_sizes(model, exported)
+        record_tolerance(model, exported)
     return model
 
 
 def _take_in(model: ir.Model) -> None:
     """Checks a graph that comes from elsewhere, and fills in the shapes that it did not store."""
     load_small_weights(model)
-    runtime_ops = kernel_table("onnxruntime-cpu").kernels  # It has a few in ONNX's own domain.
     for node in model.graph.all_nodes():
-        if not (node.domain or onnx.defs.has(node.op_type) or node.op_type in runtime_ops):
+        if not is_known_op(node):
             raise DtypeError.at(
                 origin_of(node), "ONNX has no such op", "Give a custom op a domain of its own"
             )

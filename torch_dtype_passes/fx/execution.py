@@ -5,40 +5,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.operators import autocast_disabled
-from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves
-from ..errors import InputError
-from ..rules.lattice import name_of
-from .nodes import dtype_of
 from .program_draft import ProgramDraft
-
-
-def checked_inputs(
-    exported: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any], what: str
-) -> list[Any]:
-    """A value for each placeholder, weights included. ``what`` names the inputs in errors."""
-    remedy = "Give inputs like those the program was exported with"
-    try:
-        values = flat_inputs(exported, args, kwargs)
-    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        problem = " ".join(str(error).split()).rstrip(".")
-        raise InputError(f"{what} do not fit the program: {problem}. {remedy}.") from error
-    for node, value in zip(exported.graph.find_nodes(op="placeholder"), values, strict=True):
-        dtype = dtype_of(node)
-        if dtype is not None and value.dtype != dtype:
-            raise InputError(
-                f"{what} do not fit the program: {node.name!r} must be {name_of(dtype)}, "
-                f"not {name_of(value.dtype)}. {remedy}."
-            )
-        if dtype is not None and value.is_meta:
-            raise InputError(
-                f"{node.name!r} is on the meta device, so it cannot run. Load real data."
-            )
-    return values
 
 
 class Execution(fx.Interpreter):

@@ -10,9 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ..compat.operators import autocast_disabled
+from ..compat.programs import flat_inputs
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
-from ..fx.execution import checked_inputs, tensors_in
+from ..fx.execution import tensors_in
 from ..fx.nodes import (
     ancestor_ops,
     annotate,
@@ -26,17 +27,18 @@ from ..fx.passes.promote import Policy, promote
 from ..fx.passes.simplify_casts import simplify_casts
 from ..fx.program_draft import ProgramDraft
 from ..fx.promoting import promoted_draft
-from ..reasons import REASON_KEY
+from ..reasons import REASON_KEY, TOLERANCE_KEY
 from ..reports.progress import Progress
 from ..rules.lattice import HALVES
 from ..rules.opmath import Opmath, Selection
 from ..rules.table import RULES
+from ..verification.measure import worst_error
+from ..verification.samples import numbered, read_sample
 from .candidates import Candidate, find_candidates
 from .conversion import lower_interface, open_up, run_in_half, store_weights_in_half
 from .hazards import find_hazards
 from .ranges import Ranges, measure
 from .search import Sample, Search
-from .simulation import worst_error
 
 # The simulation rounds where the ONNX graph does, but not bit for bit. The search aims this far
 # below the tolerance, and beyond the second share the real graph is exported and run.
@@ -47,7 +49,7 @@ _TRUST_SIMULATION_BELOW = 0.6
 def lower_precision(
     exported: ExportedProgram,
     dtype: torch.dtype,
-    samples: Iterable[Sequence[Any]],
+    samples: Iterable[Any],
     tolerance: float = 1e-2,
     *,
     keep_float32: Opmath | None = None,
@@ -59,9 +61,9 @@ def lower_precision(
     Args:
         exported: The float32 program. It and its weights are left untouched.
         dtype: ``torch.float16`` or ``torch.bfloat16``.
-        samples: Realistic inputs, each a tuple of arguments. For a program with keyword arguments,
-            each is an ``(args, kwargs)`` pair.
-        tolerance: The largest relative L2 error against float32 of any output, on any sample.
+        samples: Realistic inputs, each a tensor, a tuple of arguments, a mapping of their names
+            or an ``(args, kwargs)`` pair.
+        tolerance: The largest relative error against float32 of any output, on any sample.
         keep_float32: Selects ops and modules that must stay in float32.
         lower_io: Whether float32 inputs and outputs become half too.
         progress: Whether to print each step on stderr, once the run has taken two seconds.
@@ -77,12 +79,10 @@ def lower_precision(
     draft = ProgramDraft(program)
 
     ranges, measured = Ranges(), []
-    for number, sample in enumerate(samples):
-        steps.step(f"Measuring value ranges on sample {number}")
-        inputs = checked_inputs(
-            program, *_as_call(program, sample), f"The inputs of sample {number}"
-        )
-        measured.append(Sample(inputs, measure(draft, inputs, ranges, f"sample {number}")))
+    for what, sample in numbered(samples):
+        steps.step(f"Measuring value ranges on {what}")
+        inputs = flat_inputs(program, *read_sample(program, sample, what))
+        measured.append(Sample(inputs, measure(draft, inputs, ranges, what)))
     if not measured:
         raise InputError("lower_precision got no samples. Give at least one tuple of real inputs.")
 
@@ -99,13 +99,13 @@ def lower_precision(
     while True:
         search.reach(goal, tolerance)
         with graph_work():
-            lowered = _lowered(program, candidates, search, dtype, lower_io)
+            lowered = _lowered(program, candidates, search, dtype, lower_io, tolerance)
         if search.error <= _TRUST_SIMULATION_BELOW * tolerance or not importlib.util.find_spec(
             "onnxruntime"
         ):
             return lowered
         steps.step("Checking the exported ONNX graph")
-        error = _onnx_error(lowered, measured)
+        error = _onnx_error(lowered, measured, dtype)
         if error <= tolerance:
             return lowered
         if search.is_exhausted:
@@ -142,22 +142,6 @@ def _prepared(exported: ExportedProgram) -> ExportedProgram:
     return draft.finish()
 
 
-def _as_call(program: ExportedProgram, sample: Any) -> tuple[Sequence[Any], dict[str, Any]]:
-    if not isinstance(sample, tuple | list):
-        raise TypeError(
-            f"Each sample must be a tuple of arguments, not {type(sample).__name__}. "
-            "For a model of one input, pass samples=[(x,)]."
-        )
-    spec = program.call_spec.in_spec
-    args, keywords = spec.unflatten([None] * spec.num_leaves)
-    if not keywords:
-        return sample, {}
-    if sample and isinstance(sample[-1], dict) and set(sample[-1]) == set(keywords):
-        is_pair = len(sample) == 2 and isinstance(sample[0], tuple) and len(sample[0]) == len(args)
-        return sample[0] if is_pair else sample[:-1], sample[-1]
-    return sample[: len(args)], dict(zip(keywords, sample[len(args) :], strict=False))
-
-
 def _is_pinned(node: torch.fx.Node, pins: Selection) -> bool:
     op = op_of(node)
     return pins.covers(module_stack(node)) | (
@@ -171,6 +155,7 @@ def _lowered(
     search: Search,
     half: torch.dtype,
     lower_io: bool,
+    tolerance: float,
 ) -> ExportedProgram:
     draft = ProgramDraft(program)
     plans = {node.name: candidates[node].plan for node in search.lowered}
@@ -184,10 +169,13 @@ def _lowered(
             annotate(node, REASON_KEY, "precision")
     simplify_casts(draft)
     store_weights_in_half(draft, half)
+    for node in draft.root.graph.nodes:
+        if op_of(node) and dtype_of(node) == half:
+            annotate(node, TOLERANCE_KEY, repr(float(tolerance)))
     return draft.finish()
 
 
-def _onnx_error(lowered: ExportedProgram, samples: Sequence[Sample]) -> float:
+def _onnx_error(lowered: ExportedProgram, samples: Sequence[Sample], half: torch.dtype) -> float:
     from ..backends.strict_runner import StrictRunner
     from ..exporter.exporting import export
 
@@ -207,9 +195,8 @@ def _onnx_error(lowered: ExportedProgram, samples: Sequence[Sample]) -> float:
         ]
         outputs = runner(*(given if len(given) == len(runner.inputs) else tensors_in(given)))
         results = zip(outputs, _tensor_outputs(lowered), strict=True)
-        errors.append(
-            worst_error([output for output, is_tensor in results if is_tensor], sample.outputs)
-        )
+        tensors = [output for output, is_tensor in results if is_tensor]
+        errors.append(worst_error(tensors, sample.outputs, half))
     return max(errors)
 
 

@@ -14,9 +14,10 @@ from ..fx.execution import tensors_in
 from ..fx.program_draft import ProgramDraft
 from ..reports.progress import Progress
 from ..rules.lattice import name_of
+from ..verification.measure import worst_error
 from .candidates import Candidate
 from .regions import absorb_islands
-from .simulation import Simulation, estimate_harm, rounded, worst_error
+from .simulation import Simulation, estimate_harm, rounded
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Search:
         pairs = zip(sample.inputs, self._draft.inputs.values(), strict=True)
         inputs = [at_interface(v) if spec.kind == InputKind.USER_INPUT else v for v, spec in pairs]
         outputs = Simulation(self._draft, self._candidates, self.lowered).outputs(inputs)
-        return worst_error([at_interface(output) for output in tensors_in(outputs)], sample.outputs)
+        results = [at_interface(output) for output in tensors_in(outputs)]
+        return worst_error(results, sample.outputs, self._half)
 
     def _rank(self) -> list[tuple[fx.Node, float]]:
         """Most harm for the cost first. One op is left out, or nothing would be lowered."""

@@ -1,6 +1,5 @@
 """Predicts the lowered ONNX graph's outputs by rounding a float32 run where that graph rounds."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..fx.nodes import op_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.lattice import convert_number
 from ..rules.schemas import aten, bind, unbind
+from ..verification.measure import worst_error
 from .candidates import Candidate
 from .ranges import ATTENTION
 
@@ -40,24 +40,6 @@ _TRANSLATED_AS: dict[Any, Callable[..., torch.Tensor]] = {
 def rounded(value: Any, half: torch.dtype) -> Any:
     is_float32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
     return value.to(half).float() if is_float32 else value
-
-
-def worst_error(outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor]) -> float:
-    """The largest relative L2 error of any output; for integers, the share that differ."""
-    errors = [0.0]
-    for got, want in zip(outputs, references, strict=True):
-        got, want = (
-            torch.view_as_real(t) if t.is_complex() else t for t in (got.cpu(), want.cpu())
-        )
-        if got.shape != want.shape:
-            return math.inf
-        if want.is_floating_point():
-            errors.append(
-                ((got.double() - want.double()).norm() / (want.double().norm() or 1)).item()
-            )
-        else:
-            errors.append((got != want).sum().item() / max(want.numel(), 1))
-    return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 class _RoundEachOp(TorchFunctionMode):
@@ -145,7 +127,10 @@ class _Attribution(Simulation):
         if node in self.lowered:
             with torch.no_grad():
                 approximate = tensors_in(self.call_in_half(node, args, kwargs))
-                self.local[node] = min(worst_error(approximate, tensors_in(exact)), 1.0) ** 2
+                error = worst_error(
+                    approximate, tensors_in(exact), self.candidates[node].plan.compute
+                )
+                self.local[node] = min(error, 1.0) ** 2
             for want, got in zip(tensors_in(exact), approximate, strict=True):
                 if want.dtype == torch.float32 and want.shape == got.shape:
                     self._weigh(node, want, (got - want.detach()).nan_to_num(0, 0, 0))

@@ -3,23 +3,34 @@
 import dataclasses
 from typing import Any
 
+from ..origin import Origin
+from ..rules.opmath import Opmath
 from .base import Report, printable, render_tables
 from .charts import draw_charts
 from .explanation import Explanation
 
+_REJECTIONS = {
+    "invalid": "the graph is invalid",
+    "unloadable": "the target would not load the graph",
+    "crash": "the graph does not run",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Divergence:
-    """The first op at which the graph goes wrong.
+    """An op at which the graph, or eager, goes wrong.
 
     Attributes:
         kind: ``"overflow"``, ``"underflow"``, ``"nan"``, ``"drift"``, or ``"mismatch"`` for an
-            output of the wrong dtype or shape.
+            output of the wrong dtype or shape. A graph that gives no outputs is ``"invalid"``,
+            ``"unloadable"`` on the target, or has a ``"crash"``.
         op: The aten op, such as ``"aten.matmul.default"``.
         module: Its module's path in ``named_modules()``.
         source: Its line, as ``file:line: code``.
         value_range: Its lowest and highest finite result, before rounding to ``dtype``.
         remedy: An argument to paste into the export call, or else a sentence of advice.
+        node: The ONNX node's name.
+        reason: Why the graph gives no outputs, if it gives none.
     """
 
     kind: str
@@ -30,11 +41,47 @@ class Divergence:
     dtype: str
     value_range: tuple[float, float]
     remedy: str
+    node: str = ""
+    reason: str = ""
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What is known about it, as the reports list it."""
+        facts = {
+            "node": self.node if self.reason else "",
+            "module": self.module or "(top level)",
+            "source": self.source or "unknown",
+            "reason": self.reason,
+            "values": "" if self.reason else "{:.4g} to {:.4g}".format(*self.value_range),
+        }
+        return {name: text for name, text in facts.items() if text}
+
+    @property
+    def summary(self) -> str:
+        details = ", ".join(filter(None, (self.onnx_op, self.dtype)))
+        return f"{self.kind} in {self.op}" + f" ({details})" * bool(details)
+
+
+@dataclasses.dataclass(frozen=True)
+class Remedy:
+    """What to do, as text. If that is an argument, which was tried first, it is here as data too.
+
+    Attributes:
+        opmath: For ``export(opmath=)``.
+        keep_float32: For ``lower_precision(keep_float32=)``.
+    """
+
+    text: str
+    opmath: Opmath | bool | None = None
+    keep_float32: Opmath | None = None
+
+    def __str__(self) -> str:
+        return self.text
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """Errors are relative L2 against the reference; for integers, the share that differ."""
+    """Errors are against the reference. One that ``is_random`` is only checked to be finite."""
 
     name: str
     ok: bool
@@ -42,6 +89,9 @@ class Output:
     eager_error: float
     limit: float
     mismatch: str | None = None
+    runner_error: float | None = None
+    eager_is_broken: bool = False
+    is_random: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +111,14 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verdict(Report):
-    """Whether the graph is about as close to a high-precision reference as eager is."""
+    """Whether the graph is about as close to a high-precision reference as eager is.
+
+    Attributes:
+        overflows: Each op where a failing graph's values first outgrow their dtype.
+        eager_break: The op at which eager itself leaves the reference, if it does.
+        in_place_of_float32: The graph's half dtype, if it was judged against a float32 model.
+        worst_sample: The position of the sample that ``outputs`` and ``layers`` describe.
+    """
 
     ok: bool
     eager_is_finite: bool
@@ -69,6 +126,15 @@ class Verdict(Report):
     outputs: tuple[Output, ...]
     layers: tuple[Layer, ...]
     explanation: Explanation
+    remedy: Remedy | None = None
+    overflows: tuple[Divergence, ...] = ()
+    eager_break: Divergence | None = None
+    random_ops: tuple[str, ...] = ()
+    runner_failure: str | None = None
+    in_place_of_float32: str | None = None
+    samples: int = 0
+    failed_samples: int = 0
+    worst_sample: int = 0
 
     def __bool__(self) -> bool:
         return self.ok
@@ -76,27 +142,66 @@ class Verdict(Report):
     @property
     def headline(self) -> str:
         if self.ok:
-            return "Passed: with true half rounding, the graph is within its error limit"
-        return "Failed: with true half rounding, the graph is beyond its error limit"
+            exception = ", except where it is random" * any(o.is_random for o in self.outputs)
+            return (
+                f"Passed: with true half rounding, the graph is within its error limit{exception}"
+            )
+        if self.first_divergence and self.first_divergence.kind in _REJECTIONS:
+            return f"Failed: {_REJECTIONS[self.first_divergence.kind]}"
+        if any(output.error > output.limit for output in self.outputs):
+            return "Failed: with true half rounding, the graph is beyond its error limit"
+        if any(output.eager_is_broken for output in self.outputs):
+            return "Failed: the model itself is broken, so eager cannot vouch for the graph"
+        return "Failed: the graph passes the simulation, but not on the runner"
 
     @property
     def notes(self) -> list[str]:
         notes = [f"Output {o.name} {o.mismatch}." for o in self.outputs if o.mismatch]
         if not self.eager_is_finite:
             notes.append("Eager itself is not finite on these inputs: its outputs hold NaN or inf.")
+        if errors := [output.eager_error for output in self.outputs if output.eager_is_broken]:
+            found, gap = self.eager_break, f"eager is {max(errors):.2g} from the reference"
+            notes.append(
+                f"The model is broken in {found.dtype}: {gap}. "
+                f"It breaks at {Origin(found.op, found.module, found.source)}."
+                if found
+                else f"The model is broken in this dtype, or its capture is: {gap}."
+            )
+        if self.runner_failure:
+            notes.append(f"The runner failed: {self.runner_failure.rstrip('.')}.")
         return notes
 
+    @property
+    def remarks(self) -> list[str]:
+        """What was and was not judged."""
+        remarks = [f"Random, and not counted as error: {op}." for op in self.random_ops]
+        if names := [output.name for output in self.outputs if output.is_random]:
+            remarks.append(f"Only checked for dtype, shape and finite values: {', '.join(names)}.")
+        if self.in_place_of_float32:
+            remarks.append(f"A {self.in_place_of_float32} graph, against a float32 model.")
+        if self.samples > 1:
+            remarks.append(
+                f"{self.samples - self.failed_samples} of {self.samples} samples pass. "
+                f"This is the worst, sample {self.worst_sample}."
+            )
+        return remarks
+
+    @property
+    def error_table(self) -> tuple[list[str], list[list[Any]]]:
+        """The headers and the rows. It has none for a graph that gave no outputs."""
+        has_runner = any(output.runner_error is not None for output in self.outputs)
+        headers = ["output", "error", *["on the runner"] * has_runner, "eager's error", "limit"]
+        rows = [
+            [o.name, o.error, *[o.runner_error] * has_runner, o.eager_error, o.limit]
+            for o in self.outputs
+            if self.samples and not o.is_random
+        ]
+        return headers, rows
+
     def to_dict(self) -> dict[str, Any]:
-        divergence = self.first_divergence
-        return {
-            "format": "torch_dtype_passes.verify/1",
-            "ok": self.ok,
-            "eager_is_finite": self.eager_is_finite,
-            "first_divergence": divergence and dataclasses.asdict(divergence),
-            "outputs": [dataclasses.asdict(output) for output in self.outputs],
-            "layers": [dataclasses.asdict(layer) for layer in self.layers],
-            "explanation": self.explanation.to_dict(),
-        }
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields["explanation"] = self.explanation.to_dict()
+        return {"format": "torch_dtype_passes.verify/1"} | {k: _plain(v) for k, v in fields.items()}
 
     def _html_context(self) -> dict[str, Any]:
         return {
@@ -106,16 +211,22 @@ class Verdict(Report):
         }
 
     def __str__(self) -> str:
-        lines = [f"{self.headline}.", *self.notes]
+        lines = [f"{self.headline}.", *self.notes, *self.remarks]
         if found := self.first_divergence:
-            low, high = found.value_range
-            lines += [
-                f"First divergence: {found.kind} in {found.op} ({found.onnx_op}, {found.dtype})",
-                f"  module: {found.module or '(top level)'}",
-                f"  source: {found.source or 'unknown'}",
-                f"  values: {low:.4g} to {high:.4g}",
-                f"  remedy: {found.remedy}",
-            ]
-        rows = [(o.name, o.error, o.eager_error, o.limit) for o in self.outputs]
-        table = render_tables((("output", "error", "eager's error", "limit"), rows))
-        return "\n".join([*map(printable, lines), "", table]).rstrip()
+            lines.append(f"First divergence: {found.summary}")
+            lines += [f"  {name}: {text}" for name, text in found.facts.items()]
+        if self.remedy:
+            lines.append(f"  remedy: {self.remedy}" if found else f"Remedy: {self.remedy}")
+        sites = [(s.op, s.facts["module"], s.dtype, s.facts["values"]) for s in self.overflows]
+        tables = render_tables(
+            (("overflow in", "module", "dtype", "values"), sites if len(sites) > 1 else ()),
+            self.error_table,
+        )
+        return "\n".join([*map(printable, lines), "", tables]).rstrip()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return dataclasses.asdict(value) if is_record else value

@@ -125,6 +125,10 @@ _ROWS: list[tuple[Rule, str]] = [
         """gelu_backward logit_backward sigmoid_backward silu_backward tanh_backward
         threshold_backward""",
     ),
+    (
+        Rule(("grad_output", "output"), "none", ("recorded",), widens=False),
+        "_softmax_backward_data",
+    ),
     (Rule(("grad_output",), "int_to_float"), "native_dropout_backward"),
     # Losses
     (Rule((*_X, "target")), "mse_loss smooth_l1_loss kl_div"),

@@ -1,75 +1,19 @@
-"""Finds the first op at which a failing graph goes wrong."""
+"""Finds the ops at which a failing graph, or eager itself, goes wrong."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from ..backends.strict_runner import Probe
 from ..onnx.graphs import PICKS_VALUES
-from ..onnx.metadata import origin_of
-from ..reasons import OP_KEY
-from ..rules.lattice import FLOATS, HALVES
-from .baseline import Baseline
-from .sketches import MASK_LEVEL, ROUNDING, Sketch, relative_error
+from ..rules.lattice import HALVES
+from .baseline import Checkpoint
+from .limits import BROKEN, Comparison
+from .measure import error_of
+from .sketches import Sketch
 
-# How many times eager's own error a sound graph may have, on top of one rounding.
-ERROR_FACTOR = 3.0
-# Beyond this error, two values on one source line are taken to be different values.
-_UNRELATED = 0.5
-
-
-@dataclass(frozen=True)
-class Comparison:
-    error: float
-    eager_error: float
-    limit: float
-
-    @property
-    def ok(self) -> bool:
-        return self.error <= self.limit
-
-
-def compare(
-    got: torch.Tensor,
-    eager: torch.Tensor,
-    reference: torch.Tensor,
-    narrowest: torch.dtype,
-    tolerance: float | None,
-) -> Comparison:
-    own = relative_error(eager, reference, eager)
-    if tolerance is None:
-        tolerance = ERROR_FACTOR * (own if math.isfinite(own) else 0.0) + ROUNDING[narrowest]
-    return Comparison(relative_error(got, reference, eager), own, tolerance)
-
-
-def compare_with_eager(
-    sketches: Mapping[Probe, Sketch], baseline: Baseline, tolerance: float | None
-) -> dict[Probe, Comparison]:
-    """Pairs ONNX values with eager's, as far as the exporter's metadata allows."""
-    comparisons = {}
-    for probe, sketch in sketches.items():
-        origin = origin_of(probe.node)
-        candidates = baseline.checkpoints.get((origin.module, origin.source, sketch.shape), ())
-        if probe.dtype not in FLOATS or not candidates:
-            continue
-        errors = [relative_error(sketch.values, c.reference, c.eager) for c in candidates]
-        # An op translates to several nodes. The last one has the name of the op's FX node.
-        is_inserted = probe.node.op_type == "Cast" or OP_KEY in probe.node.metadata_props
-        is_result = not is_inserted and not str(probe.name).startswith("val_")
-        same_op = [c.origin.op == origin.op and is_result for c in candidates]
-        best = min(range(len(errors)), key=lambda i: (errors[i], not same_op[i]))
-        found = compare(
-            sketch.values,
-            candidates[best].eager,
-            candidates[best].reference,
-            baseline.narrowest,
-            tolerance,
-        )
-        if found.ok or any(same_op) or (is_result and found.error < _UNRELATED):
-            comparisons[probe] = found
-    return comparisons
+_LOWEST = torch.finfo(torch.float16).min
 
 
 def locate(
@@ -140,10 +84,49 @@ def _accident(probe: Probe, sketches: Mapping[Probe, Sketch]) -> str | None:
         or not all(o.is_finite for o in operands)
     ):
         return None
-    is_masking = probe.node.op_type in ("Add", "Cast") and any(
-        o.low <= MASK_LEVEL for o in operands
+    return None if _adds_a_mask(probe, sketches) else "overflow"
+
+
+def _adds_a_mask(probe: Probe, sketches: Mapping[Probe, Sketch]) -> bool:
+    """Whether its -inf comes from an operand that holds a dtype's lowest number, or far less."""
+    lows = (sketches[operand].low for operand in probe.operands if operand in sketches)
+    # A constant has no sketch, but the result shows it.
+    lows_or_own = [*lows, sketches[probe].low]
+    is_mask = any(low <= -1e9 or 0.995 < low / _LOWEST < 1.005 for low in lows_or_own)
+    return (
+        probe.node.op_type in ("Add", "Cast") and is_mask and not sketches[probe].has_positive_inf
     )
-    return "overflow" if sketch.has_positive_inf or not is_masking else None
+
+
+def overflows(failing: Iterable[Probe], unrounded: Mapping[Probe, Sketch]) -> Iterator[Probe]:
+    """Each op where values first outgrow their dtype, in a run where none became infinite."""
+    reached = set(failing)
+    for probe in reversed(list(unrounded)):
+        reached.update(probe.operands if probe in reached else ())
+    for probe, sketch in unrounded.items():
+        before = (unrounded[operand] for operand in probe.operands if operand in unrounded)
+        is_first = sketch.overflowed and not any(operand.overflowed for operand in before)
+        if is_first and probe in reached and not _adds_a_mask(probe, unrounded):
+            yield probe
+
+
+def where_eager_breaks(latest: Iterable[Checkpoint]) -> Checkpoint | None:
+    """Walks back from a broken output, for as long as an operand is broken too."""
+    found = None
+    while broken := next(filter(_is_broken, latest), None):
+        found, latest = broken, broken.operands
+    return found
+
+
+def outgrows_its_dtype(checkpoint: Checkpoint) -> bool:
+    low, high = checkpoint.value_range
+    largest = torch.finfo(checkpoint.eager.dtype).max
+    return high > largest or -1e9 < low < -1.005 * largest
+
+
+def _is_broken(checkpoint: Checkpoint) -> bool:
+    error = error_of(checkpoint.eager, checkpoint.reference, checkpoint.computed_in)
+    return error > BROKEN or outgrows_its_dtype(checkpoint)  # A sample can miss an outlier.
 
 
 def _flushed_operand(probe: Probe, sketches: Mapping[Probe, Sketch]) -> Probe | None:

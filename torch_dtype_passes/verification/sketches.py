@@ -9,10 +9,6 @@ from ..rules.lattice import HALVES
 
 _SAMPLE_SIZE = 2048
 _STRIDE = 2_147_483_647  # A prime, so that a sample does not follow the tensor's rows.
-# Where additive masks live: near float16's lowest value, or below it.
-MASK_LEVEL = -3e4
-# The floor for an op that is exact in eager. Runtimes differ in the order that they add in.
-ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2e-5, torch.float64: 1e-10}
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -21,20 +17,6 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
     if flat.numel() > _SAMPLE_SIZE:
         flat = flat[torch.arange(_SAMPLE_SIZE, device=flat.device) * _STRIDE % flat.numel()]
     return flat.to("cpu", copy=True)
-
-
-def relative_error(got: torch.Tensor, reference: torch.Tensor, eager: torch.Tensor) -> float:
-    """The relative L2 error. It is inf where ``got`` is not finite and should be."""
-    got, reference, eager = (t.detach().cpu().double() for t in (got, reference, eager))
-    agrees = ~reference.isfinite() & ((got == reference) | (got.isnan() & reference.isnan()))
-    # A mask's huge values would drown every other error, and its -inf is intended.
-    is_mask = (reference <= 2 * MASK_LEVEL) & got.isclose(eager, rtol=2**-7)
-    compared = ~(agrees | is_mask)
-    difference = (got - reference)[compared].norm().item()
-    if not math.isfinite(difference):
-        return math.inf
-    size = reference[compared].norm().item()
-    return difference / size if size else difference
 
 
 @dataclass(frozen=True)
@@ -65,10 +47,10 @@ class Sketch:
 def sketch(unrounded: torch.Tensor, dtype: torch.dtype) -> Sketch:
     rounded = unrounded.to(dtype)
     values = unrounded if unrounded.dtype == torch.float64 else unrounded.float()
-    low, high = _extremes(values)
+    low, high = _ends(values)
     special = (False, False, False)
     if not math.isfinite(low - high):
-        low, high = _extremes(values[values.isfinite()])
+        low, high = extremes(values)
         special = (
             bool(values.isnan().any()),
             bool(values.isposinf().any()),
@@ -79,7 +61,7 @@ def sketch(unrounded: torch.Tensor, dtype: torch.dtype) -> Sketch:
     )
     nonzero, kept = int(values.count_nonzero()), int(rounded.float().count_nonzero())
     magnitudes = values.abs().nan_to_num(math.inf, math.inf)
-    smallest = _extremes(magnitudes.masked_fill_(magnitudes == 0, math.inf))[0]
+    smallest = _ends(magnitudes.masked_fill_(magnitudes == 0, math.inf))[0]
     return Sketch(
         tuple(unrounded.shape),
         sample(rounded),
@@ -95,7 +77,13 @@ def sketch(unrounded: torch.Tensor, dtype: torch.dtype) -> Sketch:
     )
 
 
-def _extremes(values: torch.Tensor) -> tuple[float, float]:
+def extremes(values: torch.Tensor) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    low, high = _ends(values)
+    return (low, high) if math.isfinite(low - high) else _ends(values[values.isfinite()])
+
+
+def _ends(values: torch.Tensor) -> tuple[float, float]:
     if not values.numel():
         return 0.0, 0.0
     low, high = values.aminmax()

@@ -23,17 +23,26 @@ class CheckValidity(ir.passes.InPlacePass):
         self._remedy, self._types = remedy, types
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        try:
-            onnx.checker.check_model(_without_weights(model), full_check=self._types)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            names = re.findall(r"(?:node name|[Nn]ame): ([^\s)]+)", str(error))
-            node = next((n for n in model.graph.all_nodes() if n.name in names[:1]), None)
-            reason = " ".join(str(error).partition("==>")[0].split())[:300].rstrip(".")
+        if found := find_invalid(model, types=self._types):
+            node, reason = found
             origin = Origin("An op") if node is None else origin_of(node)
-            raise DtypeError.at(
-                origin, f"its ONNX form is invalid ({reason})", self._remedy
-            ) from error
+            raise DtypeError.at(origin, f"its ONNX form is invalid ({reason})", self._remedy)
         return ir.passes.PassResult(model, modified=False)
+
+
+def find_invalid(model: ir.Model, *, types: bool = True) -> tuple[ir.Node | None, str] | None:
+    """The node at fault, if the checker names one, and the checker's reason."""
+    proto, nodes = _without_weights(model), {node.name: node for node in model.graph.all_nodes()}
+    for position, (own, copy) in enumerate(zip(model.graph, proto.graph.node, strict=True)):
+        copy.name = copy.name or f"{own.op_type}#{position}"
+        nodes[copy.name] = own
+    try:
+        onnx.checker.check_model(proto, full_check=types)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        name = re.search(r"(?:node name|[Nn]ame): ([^\s)]+)", str(error))
+        first = re.split(r"==>|\n(?=\(op_type)", str(error))[0]  # The others follow from it.
+        return nodes.get(name[1]) if name else None, " ".join(first.split())[:300].rstrip(".")
+    return None
 
 
 def _without_weights(model: ir.Model) -> onnx.ModelProto:

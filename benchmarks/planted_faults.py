@@ -1,0 +1,180 @@
+"""python -m benchmarks.planted_faults: how often `verify` is right, on broken and sound graphs."""
+
+import argparse
+import collections
+import itertools
+import math
+import random
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.onnx.graphs import constant_of, new_constant
+from torch_dtype_passes.onnx.metadata import origin_of
+
+from . import models
+from .measures import quiet, relative_error, show
+
+_FAMILIES = "Add Sub Mul Div", "Sigmoid Tanh Softsign Erf Sin Cos Neg", "Sqrt Exp Abs Softplus"
+_FAMILIES += "Softmax LogSoftmax", "ReduceMean ReduceSum ReduceMax", "Max Min", "And Or"
+
+
+def another_op(node, rng):
+    family = next((f.split() for f in _FAMILIES if node.op_type in f.split()), None)
+    if family:
+        node.op_type = rng.choice([op for op in family if op != node.op_type])
+    return bool(family)
+
+
+def constant_off_by_a_tenth(node, rng):
+    tensors = {i: constant_of(value) for i, value in enumerate(node.inputs) if value is not None}
+    floats = [i for i, t in tensors.items() if t is not None and t.dtype.is_floating_point()]
+    if floats:
+        array = tensors[index := rng.choice(floats)].numpy()
+        off = (array.astype("float32") * rng.choice([0.9, 1.1])).astype(array.dtype)
+        node.replace_input_with(index, new_constant(off, node))
+    return bool(floats)
+
+
+def dropped_cast(node, rng):
+    if node.op_type == "Cast":
+        node.op_type = "Identity"
+        node.attributes.clear()
+        return True
+    return False
+
+
+def swapped_operands(node, rng):
+    if node.op_type in ("Sub", "Div", "Pow", "MatMul", "Concat", "Where") and len(node.inputs) > 1:
+        *_, first, second = node.inputs
+        node.replace_input_with(len(node.inputs) - 2, second)
+        node.replace_input_with(len(node.inputs) - 1, first)
+        return True
+    return False
+
+
+def wrong_axis(node, rng):
+    rank = len(node.inputs[0].shape or ()) if node.inputs and node.inputs[0] is not None else 0
+    if rank < 2:
+        return False
+    if "axis" in node.attributes:
+        axis = (node.attributes.get_int("axis") + rng.randrange(1, rank)) % rank
+        node.attributes["axis"] = ir.AttrInt64("axis", axis)
+    elif "perm" in node.attributes:
+        order, (a, b) = list(node.attributes.get_ints("perm")), rng.sample(range(rank), 2)
+        order[a], order[b] = order[b], order[a]
+        node.attributes["perm"] = ir.AttrInt64s("perm", order)
+    elif node.op_type.startswith("Reduce") and constant_of(node.inputs[-1]) is not None:
+        axes = (constant_of(node.inputs[-1]).numpy() + rng.randrange(1, rank)) % rank
+        node.replace_input_with(1, new_constant(axes, node))
+    else:
+        return False
+    return True
+
+
+FAULTS = [another_op, constant_off_by_a_tenth, dropped_cast, swapped_operands, wrong_axis]
+
+
+def planted(graph, fault, rng):
+    """A copy of the graph with one such fault, and its module. None if it has no place for one."""
+    copy = graph.clone()
+    nodes = list(copy.graph)
+    node = next((node for node in rng.sample(nodes, len(nodes)) if fault(node, rng)), None)
+    return node and (copy, origin_of(node).module)
+
+
+def movement(graph, args, sound_output):
+    """How far the fault moves the output, without `verify`. None if the graph is invalid."""
+    try:
+        onnx.checker.check_model(ir.to_proto(graph), full_check=True)
+        moved = relative_error(StrictRunner(graph)(*args)[0], sound_output)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, tdp.DtypeError):
+        return None
+    return math.inf if math.isnan(moved) else moved
+
+
+class Subject:
+    def __init__(self, name, mode):
+        exact, exact_args, _ = models.build(name, "fp32")
+        model, self.args, _ = models.build(name, mode)
+        self.name, self.program = f"{name} {mode}", torch.export.export(model, self.args)
+        self.graph = tdp.export(self.program).model
+        self.output = StrictRunner(self.graph)(*self.args)[0]
+        self.eager_error = relative_error(model(*self.args), exact(*exact_args))
+
+
+def plant(subjects, count, rng):
+    tallies = collections.defaultdict(collections.Counter)
+    pairs = list(itertools.product(subjects, FAULTS))
+    while sum(tally["planted"] for tally in tallies.values()) < count:
+        subject, fault = rng.choice(pairs)
+        if (found := planted(subject.graph, fault, rng)) is None:
+            continue
+        graph, module = found
+        moved = movement(graph, subject.args, subject.output)
+        tally = tallies[fault.__name__.replace("_", " "), "invalid" if moved is None else "valid"]
+        tally["planted"] += 1
+        if moved is None or moved > 10 * subject.eager_error:
+            verdict = tdp.verify(subject.program, graph, subject.args)
+            named = verdict.first_divergence and verdict.first_divergence.module
+            tally.update(matter=1, failed=int(not verdict.ok), located=int(named == module))
+            if named != module:
+                print(f"{subject.name}, {fault.__name__} in {module!r}: named {named!r}")
+    columns = "planted", "matter", "failed", "located"
+    rows = [(*key, *(tally[c] for c in columns)) for key, tally in sorted(tallies.items())]
+    rows.append(("all", "", *(sum(tally[c] for tally in tallies.values()) for c in columns)))
+    show(("fault", "the graph is", *columns), rows)
+
+
+def fresh(x):
+    if x.is_floating_point():
+        return torch.randn_like(x)
+    if x.max() > 1:
+        return torch.randint_like(x, 3, 128)
+    return (torch.arange(x.shape[1]) < torch.randint(1, x.shape[1] + 1, (len(x), 1))).to(x.dtype)
+
+
+def one_number(dtype):
+    """The hardest case for a limit: a single output has a single rounding error."""
+    layers = nn.Linear(32, 64), nn.SiLU(), nn.LayerNorm(64), nn.Linear(64, 64), nn.SiLU()
+    args = (torch.randn(1, 32).to(dtype),)
+    program = torch.export.export(nn.Sequential(*layers, nn.Linear(64, 1)).to(dtype).eval(), args)
+    return f"one number, {dtype}", program, tdp.export(program).model, args
+
+
+def sound(subjects, count):
+    cases = [(s.name, s.program, s.graph, s.args) for s in subjects]
+    cases += [one_number(dtype) for dtype in (torch.float16, torch.bfloat16) for _ in range(4)]
+    rows = collections.Counter()
+    for name, program, graph, args in cases:
+        samples = [tuple(map(fresh, args)) for _ in range(math.ceil(count / len(cases)))]
+        verdict = tdp.verify(program, graph, samples=samples)
+        rows.update({(name, "runs"): verdict.samples, (name, "alarms"): verdict.failed_samples})
+    names = dict.fromkeys(name for name, *_ in cases)
+    show(
+        ("model", "sound runs", "false alarms"),
+        [(n, rows[n, "runs"], rows[n, "alarms"]) for n in names],
+    )
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=400)
+    parser.add_argument("--sound", type=int, default=1000, help="how many runs of sound graphs")
+    options = parser.parse_args()
+    quiet()
+    subjects = [Subject(name, mode) for name in models.TINY for mode in models.HALF_MODES]
+    torch.manual_seed(options.seed)
+    plant(subjects, options.faults, random.Random(options.seed))
+    if options.sound:
+        sound(subjects, options.sound)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""A sample, with the program that takes it and its values in the order of the ONNX graph."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.export import ExportedProgram
+
+from ..compat.onnx_exporter import capture
+from ..compat.tracing_lock import graph_work
+from ..compat.trees import tree_leaves, tree_map
+from ..fx.autocast import note_current_state
+from ..fx.nodes import dtype_of
+from ..onnx.graphs import TO_TORCH
+from ..rules.lattice import HALVES
+from .baseline import run_module
+from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
+
+_KEPT_CAPTURES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    number: int
+    name: str
+    model: Model
+    program: ExportedProgram
+    call: Call
+
+    def feeds(self, inputs: Sequence[ir.Value], source: ExportedProgram | None) -> list[Any]:
+        """A value for each of the graph's ``inputs``. ``source`` is its own program, if known."""
+        call = arranged_for(self.program, self.call)
+        assert call is not None
+        names, leaves = [node.name for node in user_inputs(self.program)], tree_leaves(tuple(call))
+        by_name = dict(zip(names, leaves, strict=True))
+        if source is not None and (own := arranged_for(source, as_keywords(self.program, call))):
+            leaves = tree_leaves(tuple(own))
+        elif all(value.name in by_name for value in inputs):
+            leaves = [by_name[str(value.name)] for value in inputs]
+        feeds = [leaves[position] for position in positions_in_onnx(leaves, len(inputs))]
+        for position, (value, feed) in enumerate(zip(inputs, feeds, strict=False)):
+            if getattr(feed, "dtype", None) == torch.float32 and TO_TORCH[value.dtype] in HALVES:
+                feeds[position] = feed.to(TO_TORCH[value.dtype])
+        return feeds
+
+
+def positions_in_onnx(values: Sequence[Any], count: int) -> list[int]:
+    """ONNX leaves out None, and the numbers that export took for constants."""
+    numbers = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor | int | float)]
+    return numbers if len(numbers) == count else [i for i in numbers if torch.is_tensor(values[i])]
+
+
+def read_cases(
+    model: Model, samples: Iterable[tuple[str, Any]], is_lowered: bool
+) -> Iterator[Case]:
+    """For a lowered graph, samples in its own half also do for the float32 model."""
+    widen = is_lowered and HALVES.isdisjoint(_dtypes_taken(model))
+    captures: dict[str, ExportedProgram] = {}
+    for number, (name, sample) in enumerate(samples):
+        call = read_sample(model, sample, name, widen=widen)
+        if isinstance(model, ExportedProgram):
+            yield Case(number, name, model, model, call)
+            continue
+        key = repr(tree_map(_without_data, tuple(call)))
+        captures[key] = captures.pop(key) if key in captures else _captured(model, call, name)
+        if len(captures) > _KEPT_CAPTURES:
+            del captures[next(iter(captures))]
+        yield Case(number, name, model, captures[key], call)
+
+
+def _dtypes_taken(model: Model) -> set[torch.dtype | None]:
+    if isinstance(model, ExportedProgram):
+        return {dtype_of(node) for node in user_inputs(model)}
+    return {parameter.dtype for parameter in model.parameters()}
+
+
+def _without_data(value: Any) -> Any:
+    return (value.dtype, value.shape, value.device) if isinstance(value, torch.Tensor) else value
+
+
+def _captured(module: torch.nn.Module, call: Call, name: str) -> ExportedProgram:
+    try:
+        with graph_work():
+            program = capture(module, call.args, call.kwargs, None, False)
+    except Exception:
+        try:
+            run_module(module, call)
+        except Exception as error:  # Whatever the user's own code raises.
+            raise misfit(module, name, f"it raises {error!r}") from error
+        raise
+    note_current_state(program.graph_module)
+    return program

@@ -1,0 +1,118 @@
+"""The one measure of error, for `verify` and `lower_precision`: see docs/verifying.md."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+# What a function of float32 such as a sigmoid may be off by, however small its result is.
+_FLOAT32_FUNCTIONS = 1e-6
+# Among fewer elements than this, the smallest may be small by chance.
+_FEWEST_SMALL = 8
+_LOWEST_HALF = torch.finfo(torch.float16).min
+_LOWEST = [torch.finfo(d).min for d in (torch.bfloat16, torch.float32, torch.float64)]
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, and with a complex number as a pair, as in ONNX."""
+    tensor = tensor.detach().cpu()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def error_of(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) -> float:
+    """The relative L2 error, or that of the small elements if large ones would hide it.
+
+    For integers it is the share that differ. ``computed_in`` is the narrowest dtype on the way.
+    """
+    got, want = as_real(got), as_real(want)
+    if got.shape != want.shape:
+        return math.inf
+    if not want.is_floating_point():
+        return share_of(got != want)
+    difference, size = _distances(got, want, computed_in)
+    overall = _relative_norm(difference, size)
+    if not 0 < overall < math.inf:
+        return overall
+    # A tail such as GELU's is what remains when 1 cancels, and so has the rounding of 1.
+    rounding = max(torch.finfo(computed_in).eps / 2, _FLOAT32_FUNCTIONS) * min(size.max(), 1)
+    # The reference's own noise, as in an empty bin of a spectrum, stands for zero.
+    noise = 8 * torch.finfo(want.dtype).eps * size.max()
+    is_zero = size <= np.clip(difference / 16, min(rounding, noise), noise)
+    return max(overall, _of_small_elements(np.maximum(difference - rounding, 0), size, is_zero))
+
+
+def worst_error(
+    outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor], computed_in: torch.dtype
+) -> float:
+    pairs = zip(outputs, references, strict=True)
+    return max((error_of(got, want, computed_in) for got, want in pairs), default=0.0)
+
+
+def relative_l2(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) -> float:
+    """The first half of `error_of` alone, which is cheaper."""
+    return _relative_norm(*_distances(got, want, computed_in))
+
+
+def share_of(mask: torch.Tensor) -> float:
+    return mask.sum().item() / max(mask.numel(), 1)
+
+
+def _distances(
+    got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each element's difference and size, without masks and what is rightly not finite."""
+    ours, theirs = (tensor.double().numpy().ravel() for tensor in (got, want))
+    with np.errstate(all="ignore"):
+        if theirs.size and not (theirs.min() > -1000 and theirs.max() < math.inf):
+            agrees = ~np.isfinite(theirs) & ((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)))
+            compared = ~(agrees | _is_mask(ours, theirs, computed_in))
+            ours, theirs = ours[compared], theirs[compared]
+        return np.abs(ours - theirs), np.abs(theirs)
+
+
+def _is_mask(got: np.ndarray, want: np.ndarray, computed_in: torch.dtype) -> np.ndarray:
+    """Where both sides hold the same sentinel, or each its own dtype's form of "the lowest"."""
+    fill = np.min(want, where=np.isfinite(want), initial=0)
+    is_fill, rounded = want == fill, torch.tensor(fill).to(computed_in).item()
+    is_sentinel = fill <= -1000 and is_fill.sum() > 1 and math.isfinite(rounded)
+    is_same_fill = is_sentinel & is_fill & np.isin(got, [fill, rounded])
+    return is_same_fill | (np.isin(got, [-math.inf, _LOWEST_HALF, *_LOWEST]) & _is_lowest(want))
+
+
+def _is_lowest(values: np.ndarray) -> np.ndarray:
+    """A dtype's lowest number with a score added, two such masks, or a fill such as -1e9."""
+    halves, exponent = values / _LOWEST_HALF, np.log10(-values)
+    is_round = (exponent > 5.5) & (np.abs(exponent - exponent.round()) < 1e-5)
+    return (
+        (np.abs(halves - 1) < 0.005) | (np.abs(halves - 2) < 0.005) | is_round | (exponent > 38.5)
+    )
+
+
+def _relative_norm(difference: np.ndarray, size: np.ndarray) -> float:
+    largest = difference.max(initial=0)
+    if not math.isfinite(largest):
+        return math.inf
+    unit = max(largest, size.max(initial=0)) or 1  # Squares of float64 may overflow.
+    whole = np.linalg.norm(size / unit)
+    return float(np.linalg.norm(difference / unit) / (whole or 1 / unit))
+
+
+def _of_small_elements(difference: np.ndarray, size: np.ndarray, is_zero: np.ndarray) -> float:
+    """Judges all elements by their median size, then the smaller half by theirs, and so on.
+
+    Each group counts by its share of the whole. So the values that any tensor has near zero add up
+    to less than its L2 error, and only a population of small ones can exceed it.
+    """
+    strays, difference, size = difference[is_zero], difference[~is_zero], size[~is_zero]
+    count, worst = is_zero.size, 0.0
+    while size.size > 2:
+        middle = size.size // 2
+        order = np.argpartition(size, middle)
+        typical = size[order[middle]]
+        errors = np.concatenate([difference / np.maximum(size, typical), strays / typical])
+        worst = max(worst, float(np.minimum(errors, 2).sum()) / count / 2)
+        if middle < _FEWEST_SMALL:
+            break
+        strays, difference, size = strays[:0], difference[order[:middle]], size[order[:middle]]
+    return worst

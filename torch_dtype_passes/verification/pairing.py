@@ -1,0 +1,74 @@
+"""Pairs each ONNX value with eager's, as far as the exporter's metadata allows.
+
+A loop puts thousands of values on one source line. Each is compared with a few candidates only:
+those after the last match, since both graphs keep one order, and those that look most alike.
+"""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from ..backends.strict_runner import Probe
+from ..onnx.metadata import origin_of
+from ..reasons import OP_KEY
+from ..rules.lattice import FLOATS
+from .baseline import Baseline, Checkpoint
+from .limits import Comparison
+from .measure import relative_l2
+from .sketches import Sketch
+
+# Beyond this error, two values on one source line are taken to be different values.
+_UNRELATED = 0.5
+_BEHIND, _AHEAD, _ALIKE = 2, 6, 2
+
+
+class _Line:
+    """The checkpoints of one module, source line and shape."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
+        self.checkpoints, self.last_match = checkpoints, -1
+        self._by_look = sorted((_look_of(c.reference), i) for i, c in enumerate(checkpoints))
+
+    def candidates(self, values: torch.Tensor) -> list[int]:
+        """Their positions, the likeliest first."""
+        last, place = self.last_match, bisect.bisect(self._by_look, (_look_of(values), 0))
+        alike = (position for _, position in self._by_look[max(place - _ALIKE, 0) : place + _ALIKE])
+        near = *range(last + 1, last + 1 + _AHEAD), *range(last, last - _BEHIND - 1, -1)
+        return [i for i in dict.fromkeys([*near, *alike]) if 0 <= i < len(self.checkpoints)]
+
+
+def _look_of(values: torch.Tensor) -> float:
+    """One number that close tensors have in common."""
+    return values.double().nan_to_num(0, 0, 0).abs().sum().item()
+
+
+def compare_with_eager(
+    sketches: Mapping[Probe, Sketch],
+    baseline: Baseline,
+    compare: Callable[[torch.Tensor, Checkpoint], Comparison],
+) -> dict[Probe, Comparison]:
+    lines = {key: _Line(checkpoints) for key, checkpoints in baseline.checkpoints.items()}
+    comparisons = {}
+    for probe, sketch in sketches.items():
+        origin = origin_of(probe.node)
+        line = lines.get((origin.module, origin.source, sketch.shape))
+        if probe.dtype not in FLOATS or line is None:
+            continue
+        # An op translates to several nodes. The last one has the name of the op's FX node.
+        is_inserted = probe.node.op_type == "Cast" or OP_KEY in probe.node.metadata_props
+        is_result = not is_inserted and not str(probe.name).startswith("val_")
+        ranks = {
+            position: (
+                relative_l2(sketch.values, checkpoint.reference, checkpoint.computed_in),
+                not (is_result and checkpoint.origin.op == origin.op),
+            )
+            for position in line.candidates(sketch.values)
+            for checkpoint in [line.checkpoints[position]]
+        }
+        best = min(ranks, key=ranks.__getitem__)
+        found = compare(sketch.values, line.checkpoints[best])
+        has_its_op = not all(is_other_op for _, is_other_op in ranks.values())
+        if found.ok or has_its_op or (is_result and found.error < _UNRELATED):
+            comparisons[probe], line.last_match = found, best
+    return comparisons

@@ -1,0 +1,163 @@
+"""What to do about a failing graph. An option is offered only after it was tried, and cured it."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from ..backends.target import Target, backend_for
+from ..exporter.exporting import export
+from ..onnx.graphs import opset_of
+from ..onnx.metadata import origin_of
+from ..reasons import TARGET_KEY
+from ..reports.explanation import Explanation
+from ..reports.verdict import Remedy
+from ..rules.opmath import Opmath
+from .findings import Findings
+from .inspection import Rejection
+from .judging import Judge
+
+_ROUNDS = 4  # An underflow or a drift can hide the next one.
+_LOWER = Remedy("Start from the float32 model, and use lower_precision.")
+_REPORT = "please report it as a bug"
+
+
+def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target | None) -> Remedy:
+    if rejection.kind == "unloadable":
+        assert target is not None
+        argument = f"target={target.base!r}" if target == Target(target.base) else "this Target"
+        return Remedy(f"Pass {argument} to export or legalize.")
+    if rejection.kind == "crash":
+        return Remedy("Check that dynamic_shapes covers these inputs, and export the model again.")
+    if TARGET_KEY in model.metadata_props:
+        return Remedy("The graph was valid when it was exported. Leave out what changed it since.")
+    return Remedy("Export the model through torch_dtype_passes.export.")
+
+
+def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target | None) -> Remedy:
+    """One remedy for all the failing samples, of which the first is the worst."""
+    worst, first = failures[0], failures[0].first
+    judge = worst.judge
+    if any(output.eager_is_broken for output in worst.trial.outputs) and not judge.is_lowered:
+        return _for_a_broken_model(worst)
+    if not worst.graph_is_off:
+        return Remedy(
+            "The graph is right as ONNX defines it, and the backend departs from that. Check "
+            "its precision settings, or describe what it lacks in a Target."
+        )
+    if first is None or first.kind == "mismatch":
+        return _for_another_function(judge.model)
+    if first.kind == "drift" and not (worst.rounding_is_the_cause or _fails_by_request(worst)):
+        return _for_another_function(judge.model)
+    if judge.is_lowered:
+        return _for_a_lowered_graph(failures, casts)
+    return _by_exporting_again(failures, casts, target) or _LOWER
+
+
+def _fails_by_request(found: Findings) -> bool:
+    """Whether it fails only the user's own tolerance, and would pass the default limit."""
+    if found.judge.tolerance is None and found.judge.metric is None:
+        return False
+    judge = dataclasses.replace(found.judge, tolerance=None, metric=None, is_lowered=True)
+    return judge.trial(found.trial.case).ok
+
+
+def _for_a_broken_model(found: Findings) -> Remedy:
+    if found.eager_break is None:
+        return Remedy(
+            "torch.export does not capture what this module computes. Look for state or random "
+            "numbers that it keeps outside tensors."
+        )
+    if found.eager_break.dtype in ("float32", "float64") and not any(
+        layer.dtype.endswith("16") for layer in found.layers
+    ):
+        return Remedy(
+            "Rewrite that op in a form that keeps its digits: rounding ruins it in eager too."
+        )
+    return _LOWER
+
+
+def _for_another_function(model: ir.Model) -> Remedy:
+    advice = "Rounding is not the cause. Check that the graph is of this model, with these weights"
+    if TARGET_KEY in model.metadata_props:
+        return Remedy(f"{advice}, and unchanged since its export. If it is, {_REPORT}.")
+    return Remedy(f"{advice}. If it is, export it through torch_dtype_passes.export.")
+
+
+def _for_a_lowered_graph(failures: Sequence[Findings], casts: Explanation) -> Remedy:
+    pinned = [m for m, why in casts.kept_float32.items() if any("keep_float32" in w for w in why)]
+    sites = _modules_of(failures)
+    if sites and "" not in sites:
+        modules = _outermost([*pinned, *sites])
+        judge = dataclasses.replace(
+            failures[0].judge, rounds=lambda node: not _is_inside(origin_of(node).module, modules)
+        )
+        if not set(sites) <= set(pinned) and all(judge.trial(f.trial.case).ok for f in failures):
+            return Remedy(
+                f"keep_float32=Opmath(modules={modules})", keep_float32=Opmath(modules=modules)
+            )
+    tolerance = failures[0].judge.tolerance
+    terms = "" if tolerance is None else f", and tolerance={tolerance:g}"
+    return Remedy(f"Run lower_precision again, with these inputs among its samples{terms}.")
+
+
+def _by_exporting_again(
+    failures: Sequence[Findings], casts: Explanation, target: Target | None
+) -> Remedy | None:
+    made_for = failures[0].judge.model.metadata_props.get(TARGET_KEY)
+    aim = target or Target(made_for or "onnx")
+    is_new = made_for != aim.base
+    # The new selection replaces the user's, so it must hold what that one widened.
+    modules = [cast.module for cast in casts if cast.reason == "opmath"]
+    if is_new and not modules and _failures_of_export(failures, False, aim) == []:
+        with_target = f", with target={aim.base!r}" if aim.base != "onnx" else ""
+        how = "again" if made_for else "through torch_dtype_passes.export"
+        return Remedy(f"Export the model {how}{with_target}.")
+
+    remaining: Sequence[Findings] | None = failures
+    for attempt in range(_ROUNDS):
+        more = _outermost([*modules, *_modules_of(remaining or ())])
+        if not remaining or (attempt and more == modules):
+            break
+        modules = more
+        opmath = True if "" in modules else Opmath(modules=modules)
+        if (remaining := _failures_of_export(failures, opmath, aim)) == []:
+            text = "opmath=True" if opmath is True else f"opmath=Opmath(modules={modules})"
+            return Remedy(text + f", target={aim.base!r}" * (is_new and aim.base != "onnx"), opmath)
+    return None
+
+
+def _failures_of_export(
+    failures: Sequence[Findings], opmath: bool | Opmath, target: Target
+) -> list[Findings] | None:
+    """What still fails after an export with these options. None if there can be no such export."""
+    old = failures[0].judge
+    opset, judges = max(opset_of(old.model), 18), dict[int, Judge]()
+    remaining = []
+    for case in (found.trial.case for found in failures):
+        try:
+            if id(case.program) not in judges:
+                new = export(case.program, opmath=opmath, target=target, opset_version=opset)
+                backend = old.backend and backend_for(target, opset)
+                judges[id(case.program)] = dataclasses.replace(
+                    old, model=new.model, source=new.exported_program, backend=backend
+                )
+            trial = judges[id(case.program)].trial(case)
+        except Exception:  # It needs rules or translations that only the user has.
+            return None
+        remaining += [] if trial.ok else [Findings(judges[id(case.program)], trial)]
+    return remaining
+
+
+def _modules_of(failures: Iterable[Findings]) -> list[str]:
+    sites = (site for found in failures for site in (found.first, *found.overflows) if site)
+    return list(dict.fromkeys(site.module for site in sites))
+
+
+def _outermost(modules: Sequence[str]) -> list[str]:
+    unique = list(dict.fromkeys(modules))
+    return [m for m in unique if not _is_inside(m, [other for other in unique if other != m])]
+
+
+def _is_inside(module: str, others: Collection[str]) -> bool:
+    return any(f"{module}.".startswith(f"{other}.") for other in others)

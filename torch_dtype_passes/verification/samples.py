@@ -1,0 +1,171 @@
+"""Reads inputs as users pass them, for `verify`, `lower_precision` and the command line."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..compat.programs import flat_inputs
+from ..compat.trees import tree_leaves, tree_map
+from ..errors import InputError
+from ..fx.nodes import dtype_of
+from ..rules.lattice import HALVES, name_of
+
+Model = torch.nn.Module | ExportedProgram
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def numbered(samples: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Each sample, with its name for messages."""
+    is_one = isinstance(samples, torch.Tensor | np.ndarray | Mapping | str)
+    if is_one or not isinstance(samples, Iterable):
+        raise TypeError(
+            f"samples takes a list or another iterable of samples, not {type(samples).__name__}. "
+            "For a single one, pass samples=[sample]."
+        )
+    return ((f"sample {number}", sample) for number, sample in enumerate(samples))
+
+
+def read_sample(model: Model, sample: Any, what: str, *, widen: bool = False) -> Call:
+    """The first reading of ``sample`` that the model takes. Its tensors are copies.
+
+    With ``widen``, half tensors become float32.
+    """
+
+    def own(value: Any) -> Any:  # A loader may fill the same tensors again.
+        if isinstance(value, np.ndarray):
+            value = tensor_from(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        dtype = torch.float32 if widen and value.dtype in HALVES else value.dtype
+        return value.detach().to(dtype, copy=True)
+
+    problems = []
+    for reading in _readings(sample):
+        if (call := arranged_for(model, reading)) is not None:
+            call = Call(*tree_map(own, tuple(call)))
+            if isinstance(model, torch.nn.Module) or not (problem := _problem_with(model, call)):
+                return call
+            problems.append(problem)
+    raise misfit(model, what, problems[0] if problems else f"they are {_described(sample)}")
+
+
+def tensor_from(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":  # From ml_dtypes, which torch does not know.
+        return torch.from_numpy(array.astype(np.float32)).bfloat16()
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
+def misfit(model: Model, what: str, problem: str) -> InputError:
+    return InputError(
+        f"The inputs of {what} do not fit the model: {' '.join(problem.split()).rstrip('.')}. "
+        f"The expected call is {_expected_call(model)}. Give a tensor, a tuple of arguments, "
+        "a mapping of their names, or an (args, kwargs) pair."
+    )
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    specs = program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _readings(sample: Any) -> Iterator[Call]:
+    if isinstance(sample, Call):
+        yield sample
+        if sample.kwargs:
+            return
+        sample = sample.args
+    if isinstance(sample, Mapping):
+        yield Call((), dict(sample))
+        yield Call((dict(sample),), {})
+        return
+    if not isinstance(sample, tuple | list):
+        yield Call((sample,), {})
+        return
+    has_keywords = bool(sample) and isinstance(sample[-1], Mapping)
+    if has_keywords and len(sample) == 2 and isinstance(sample[0], tuple | list):
+        yield Call(tuple(sample[0]), dict(sample[1]))
+    if has_keywords:
+        yield Call(tuple(sample[:-1]), dict(sample[-1]))
+    yield Call(tuple(sample), {})
+
+
+def arranged_for(model: Model, call: Call) -> Call | None:
+    """The call with each argument in the model's place for it, or None if some have none."""
+    if isinstance(model, torch.nn.Module):
+        signature = inspect.signature(model.forward)
+        try:
+            signature.bind(*call.args, **call.kwargs)
+        except TypeError:
+            return None
+        in_order = {name: call.kwargs[name] for name in signature.parameters if name in call.kwargs}
+        return Call(call.args, in_order | call.kwargs)
+
+    positional, keywords = _parameters(model)
+    names = [*positional, *keywords]
+    given = dict(zip(names, call.args, strict=False)) | call.kwargs
+    if len(call.args) + len(call.kwargs) != len(names) or given.keys() != set(names):
+        return None
+    return Call(tuple(given[name] for name in positional), {name: given[name] for name in keywords})
+
+
+def as_keywords(program: ExportedProgram, call: Call) -> Call:
+    return Call((), dict(zip(_parameters(program)[0], call.args, strict=True)) | call.kwargs)
+
+
+def _parameters(program: ExportedProgram) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The positional and the keyword parameters, with their values as export recorded them."""
+    values = [node.meta.get("val") for node in user_inputs(program)]
+    args, kwargs = program.call_spec.in_spec.unflatten(values)
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or ()
+    if len(names) < len(args):
+        names = [f"arg{position}" for position in range(len(args))]
+    return dict(zip(names, args, strict=False)), kwargs
+
+
+def _problem_with(program: ExportedProgram, call: Call) -> str | None:
+    try:
+        values = flat_inputs(program, *call)
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        return str(error)
+    for node, value in zip(program.graph.find_nodes(op="placeholder"), values, strict=True):
+        dtype = dtype_of(node)
+        if dtype is not None and getattr(value, "dtype", None) != dtype:
+            return f"{node.name!r} must be {name_of(dtype)}, not {_described(value)}"
+        if dtype is not None and value.is_meta:
+            raise InputError(
+                f"{node.name!r} is on the meta device, so it cannot run. Load real data."
+            )
+    return None
+
+
+def _expected_call(model: Model) -> str:
+    if isinstance(model, ExportedProgram):
+        positional, keywords = _parameters(model)
+        parts = [f"{name}: {_described(value)}" for name, value in (positional | keywords).items()]
+        return f"model({', '.join(parts)})"
+    parameters = inspect.signature(model.forward).parameters.values()
+    return f"model({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Call):
+        return _described((*value.args, value.kwargs) if value.kwargs else value.args)
+    if isinstance(value, torch.Tensor):
+        return f"{name_of(value.dtype)}{list(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key!r}: {_described(item)}' for key, item in value.items())}}}"
+    if isinstance(value, tuple | list) and len(tree_leaves(value)) < 50:
+        return f"({', '.join(map(_described, value))})"
+    return repr(value) if isinstance(value, int | float | None) else type(value).__name__
