@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,3 +144,15 @@ def test_reflection_padding_gives_float32():
 
 def test_linear_and_layer_norm():
     check_export(under_autocast(nn.Linear(8, 8), nn.LayerNorm(8)), torch.randn(2, 8))
+
+
+def test_trying_an_op_without_autocast_logs_no_traceback(caplog, monkeypatch):
+    def function(x):
+        with torch.autocast("cpu", dtype=torch.float16):
+            return torch.matmul(x, x.half())
+
+    monkeypatch.setattr(
+        logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler]
+    )
+    check_export(function, torch.randn(2, 3, 3))
+    assert not any(record.exc_info for record in caplog.records)

@@ -70,6 +70,13 @@ def test_a_sampled_call_builds_or_is_refused(index):
         (lambda x: (x.argmax(), x.topk(2)), randn(5)),
         (lambda x: F.max_pool1d(x, 2), randn(1, 2, 6)),
         (F.mish, randn(5)),
+        (lambda x: x.sort().indices, randn(5)),
+        (lambda x: x.sum().mean(), randn(5)),
+        (
+            lambda x: torch.einsum("aB,Ba->aB", x, x) + torch.einsum("aB,Cc", x, x).sum(),
+            randn(3, 3),
+        ),
+        (nn.ConvTranspose1d(2, 3, 4, 2).bfloat16(), randn(1, 2, 6, dtype=torch.bfloat16)),
         (lambda x: x.chunk(2)[1] + 1, randn(5)),
     ],
 )
@@ -95,6 +102,11 @@ def test_an_identity_matrix_of_a_dynamic_size():
 )
 def test_the_default_target_builds_too(function, x):
     check_builds(function, x, target="onnx")
+
+
+def test_an_op_over_a_sequence_is_refused():
+    with pytest.raises(tdp.DtypeError, match="Sequence"):
+        tdp.export(Function(torch.atleast_2d), (randn(2), randn(3)), target="tensorrt")
 
 
 @pytest.mark.parametrize(

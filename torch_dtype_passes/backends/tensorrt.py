@@ -8,7 +8,13 @@ from ..onnx.backend import ONLY_STORE, Backend
 from ..onnx.graphs import DataType, constant_of, drop_unused_outputs, is_op, operand
 from ..onnx.signatures import Binding, Signature
 from .kernels import kernel_table
-from .tensorrt_workarounds import eye_of_any_size, in_two_dimensions, wrap_bytes
+from .tensorrt_workarounds import (
+    eye_of_any_size,
+    in_lower_case,
+    in_two_dimensions,
+    skip_for_a_scalar,
+    wrap_bytes,
+)
 
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
 _TAKE_NO_VECTOR = ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
@@ -19,9 +25,14 @@ class TensorRt(Backend):
     workarounds = MappingProxyType(
         {
             "Cast": wrap_bytes,
+            "Einsum": in_lower_case,
             "EyeLike": eye_of_any_size,
             **dict.fromkeys(("LayerNormalization", "MaxPool"), drop_unused_outputs),
             **dict.fromkeys(_TAKE_NO_VECTOR, in_two_dimensions),
+            **dict.fromkeys(
+                ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"),
+                skip_for_a_scalar,
+            ),
         }
     )
     stand_ins = MappingProxyType(

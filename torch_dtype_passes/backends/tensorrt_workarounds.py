@@ -1,5 +1,7 @@
 """For the nodes that TensorRT has the op and the dtypes for, and still rejects."""
 
+import string
+
 import onnx_ir as ir
 
 from ..onnx.graphs import (
@@ -33,7 +35,28 @@ def in_two_dimensions(node: ir.Node) -> None:
     for value in filter(is_used, node.outputs):
         assert value.dtype is not None
         result = follow_with(value, new_node("Reshape", [value, shape], node, value.dtype), "row")
-        result.shape, value.shape = value.shape, None
+        result.shape = value.shape
+    for value in node.outputs:
+        value.shape = None
+
+
+def skip_for_a_scalar(reduction: ir.Node) -> None:
+    """Its reductions need a dimension, and these leave a single number as it is."""
+    shape = operand(reduction).shape
+    if shape is not None and len(shape) == 0:
+        apply_rewrite(reduction, lambda op, x, *axes: op("Identity", x))
+
+
+def in_lower_case(einsum: ir.Node) -> None:
+    """Its equations take no capital letter."""
+    equation = einsum.attributes.get_string("equation", "")
+    capitals = sorted(set(filter(str.isupper, equation)))
+    unused = [letter for letter in string.ascii_lowercase if letter not in equation]
+    if capitals and "->" not in equation:  # The result's order follows the letters' own.
+        once = sorted(c for c in equation if c.isalpha() and equation.count(c) == 1)
+        equation += "->" + "..." * ("..." in equation) + "".join(once)
+    letters = str.maketrans(dict(zip(capitals, unused, strict=False)))
+    einsum.attributes["equation"] = ir.AttrString("equation", equation.translate(letters))
 
 
 def eye_of_any_size(node: ir.Node) -> None:

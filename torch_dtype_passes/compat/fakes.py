@@ -1,6 +1,7 @@
 """Making fake tensors, and running or tracing ops on them."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -67,8 +68,23 @@ def _described(like: Any, make_meta: Callable[[], torch.Tensor]) -> torch.Tensor
         return _FakeTensor(like.fake_mode, make_meta(), like.device)
 
 
+@contextlib.contextmanager
+def _refusals_unlogged() -> Iterator[None]:
+    """torch logs a traceback for an op that raises, even if the caller only asks if it does."""
+    logger = logging.getLogger(_FakeTensor.__module__)
+
+    def is_no_refusal(record: logging.LogRecord) -> bool:
+        return record.exc_info is None
+
+    logger.addFilter(is_no_refusal)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_no_refusal)
+
+
 def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with fake_mode_of((args, kwargs)), autocast_disabled():
+    with fake_mode_of((args, kwargs)), autocast_disabled(), _refusals_unlogged():
         return op(*args, **kwargs)
 
 
@@ -86,7 +102,7 @@ def kernel_calls(
             calls.append((func, tree_leaves((args, kwargs)), tree_leaves(result)))
             return result
 
-    with fake_mode_of((args, kwargs)), torch.no_grad(), Log():
+    with fake_mode_of((args, kwargs)), torch.no_grad(), _refusals_unlogged(), Log():
         return op(*args, **kwargs), calls
 
 

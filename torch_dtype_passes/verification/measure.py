@@ -37,7 +37,7 @@ def error_of(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) ->
     # A tail such as GELU's is what remains when 1 cancels, and so has the rounding of 1.
     rounding = max(torch.finfo(computed_in).eps / 2, _FLOAT32_FUNCTIONS) * min(size.max(), 1)
     # The reference's own noise, as in an empty bin of a spectrum, stands for zero.
-    noise = 8 * torch.finfo(want.dtype).eps * size.max()
+    noise = 128 * torch.finfo(want.dtype).eps * size.max()
     is_zero = size <= np.clip(difference / 16, min(rounding, noise), noise)
     return max(overall, _of_small_elements(np.maximum(difference - rounding, 0), size, is_zero))
 

@@ -13,7 +13,7 @@ from onnx_ir.passes import common
 
 from ...reasons import REASON_KEY
 from ..backend import Backend
-from ..graphs import drop_unused_outputs, is_op
+from ..graphs import bodies, drop_unused_outputs, is_op
 from ..signatures import signature_of
 
 _DOMAIN = "pkg.torch_dtype_passes.expanded"
@@ -41,7 +41,7 @@ class ExpandFunctions(ir.passes.InPlacePass):
 
 
 def _definition(node: ir.Node, schema: Any, opset: int) -> ir.Function | None:
-    if not (schema.has_function or schema.has_context_dependent_function):
+    if bodies(node) or not (schema.has_function or schema.has_context_dependent_function):
         return None
     drop_unused_outputs(node)
     if versions := [n for n in schema.function_opset_versions if n <= opset]:
