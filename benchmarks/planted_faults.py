@@ -84,6 +84,9 @@ def planted(graph, fault, rng):
     copy = graph.clone()
     nodes = list(copy.graph)
     node = next((node for node in rng.sample(nodes, len(nodes)) if fault(node, rng)), None)
+    for value in (value for node in nodes for value in node.outputs):
+        if not value.is_graph_output():
+            value.shape = None  # A recorded shape would give a wrong axis away.
     return node and (copy, origin_of(node).module)
 
 

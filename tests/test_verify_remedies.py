@@ -53,6 +53,15 @@ def test_lower_precision_cures_it(build):
     assert tdp.verify(single, tdp.export(lowered), (x.float(),)).ok
 
 
+def test_one_overflow_to_minus_infinity_among_many_elements_is_found():
+    norm = Function(lambda x: nn.functional.rms_norm(x.float() + 1, (64,)))
+    model, x = nn.Sequential(Function(lambda x: x * 300), norm).eval(), randn(4096, 64)
+    x[7, 7] = -300
+    verdict = tdp.verify(model, tdp.export(model, (x,)), (x,))
+    for found in (verdict.first_divergence, verdict.eager_break):
+        assert (found.kind, found.module) == ("overflow", "0")
+
+
 def test_an_encoder_layer_is_cured_by_opmath():
     layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=True)
     model, args = nn.Sequential(nn.Linear(16, 16), layer), (randn(1, 6, 16),)

@@ -25,7 +25,7 @@ from ..rules.schemas import aten
 from .choices import Choices, indices_in
 from .runs import Eager, Operands, Widened, run_program
 from .samples import Call
-from .sketches import extremes, sample
+from .sketches import extremes, is_finite, sample
 
 _NOISY_RUNS = 12
 _SOFTMAXES = {aten.softmax, aten.log_softmax}
@@ -40,6 +40,7 @@ class Checkpoint:
     eager: torch.Tensor
     reference: torch.Tensor
     value_range: tuple[float, float]  # Of the whole reference.
+    only_eager_is_infinite: bool
     operands: tuple["Checkpoint", ...] = field(repr=False)
 
 
@@ -162,7 +163,8 @@ class Baseline:
         dtype, latest = narrowest(past.computed_in, value.dtype), past.checkpoints
         if value.dtype in FLOATS and value.shape == exact.shape:
             origin, samples = origin_of(node), (sample(value), sample(exact))
-            latest = (Checkpoint(origin, dtype, *samples, extremes(exact), latest),)
+            is_lost = not is_finite(value) and is_finite(exact)
+            latest = (Checkpoint(origin, dtype, *samples, extremes(exact), is_lost, latest),)
             self.checkpoints[origin.module, origin.source, tuple(value.shape)] += latest
         if not is_view:
             self._histories[_memory_of(value)] = History(dtype, past.random, latest)

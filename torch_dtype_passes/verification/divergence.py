@@ -54,7 +54,12 @@ def _suspects(
     comparisons: Mapping[Probe, Comparison],
 ) -> list[Probe]:
     """In graph order, what lies between the failing outputs and the last values that were right."""
-    reached = set(failing)
+    reached, overflowed = set(failing), set[Probe]()
+    for probe, sketch in sketches.items():  # Any other -inf is a mask's.
+        if (sketch.overflowed and not _adds_a_mask(probe, sketches)) or (
+            sketch.has_negative_inf and not overflowed.isdisjoint(probe.operands)
+        ):
+            overflowed.add(probe)
     for probe in reversed(list(sketches)):
         if probe in reached:
             # A sample can miss a few bad elements, so a value counts as right only if it is finite.
@@ -63,6 +68,7 @@ def _suspects(
                 for operand in probe.operands
                 if operand not in comparisons
                 or not comparisons[operand].ok
+                or operand in overflowed
                 or _is_ruined(sketches.get(operand))
             )
     return [probe for probe in sketches if probe in reached]
@@ -92,7 +98,7 @@ def _adds_a_mask(probe: Probe, sketches: Mapping[Probe, Sketch]) -> bool:
     lows = (sketches[operand].low for operand in probe.operands if operand in sketches)
     # A constant has no sketch, but the result shows it.
     lows_or_own = [*lows, sketches[probe].low]
-    is_mask = any(low <= -1e9 or 0.995 < low / _LOWEST < 1.005 for low in lows_or_own)
+    is_mask = any(map(_is_mask_level, lows_or_own))
     return (
         probe.node.op_type in ("Add", "Cast") and is_mask and not sketches[probe].has_positive_inf
     )
@@ -121,12 +127,18 @@ def where_eager_breaks(latest: Iterable[Checkpoint]) -> Checkpoint | None:
 def outgrows_its_dtype(checkpoint: Checkpoint) -> bool:
     low, high = checkpoint.value_range
     largest = torch.finfo(checkpoint.eager.dtype).max
-    return high > largest or -1e9 < low < -1.005 * largest
+    return high > largest or (low < -largest and not _is_mask_level(low))
+
+
+def _is_mask_level(low: float) -> bool:
+    return low <= -1e9 or 0.995 < low / _LOWEST < 1.005
 
 
 def _is_broken(checkpoint: Checkpoint) -> bool:
-    error = error_of(checkpoint.eager, checkpoint.reference, checkpoint.computed_in)
-    return error > BROKEN or outgrows_its_dtype(checkpoint)  # A sample can miss an outlier.
+    # A sample can miss an outlier, and its error is only near the whole tensor's.
+    if checkpoint.only_eager_is_infinite and not _is_mask_level(checkpoint.value_range[0]):
+        return True
+    return error_of(checkpoint.eager, checkpoint.reference, checkpoint.computed_in) > BROKEN / 2
 
 
 def _flushed_operand(probe: Probe, sketches: Mapping[Probe, Sketch]) -> Probe | None:

@@ -83,6 +83,10 @@ def extremes(values: torch.Tensor) -> tuple[float, float]:
     return (low, high) if math.isfinite(low - high) else _ends(values[values.isfinite()])
 
 
+def is_finite(values: torch.Tensor) -> bool:
+    return all(map(math.isfinite, _ends(values)))
+
+
 def _ends(values: torch.Tensor) -> tuple[float, float]:
     if not values.numel():
         return 0.0, 0.0
