@@ -21,15 +21,14 @@ class Block(nn.Module):
 def main():
     torch.manual_seed(0)
     model = nn.Sequential()
-    model.layers = nn.Sequential(Block(1), Block(2), Block(400), Block(1))
+    model.layers = nn.Sequential(Block(1), Block(2), Block(400), Block(300))
     model, args = model.half().eval(), (torch.randn(2, 8, 32).half(),)
 
     verdict = tdp.verify(model, tdp.export(model, args), args)
     print(verdict)
     verdict.to_html("report.html")
 
-    opmath = tdp.Opmath(modules=[verdict.first_divergence.module])
-    print(tdp.verify(model, tdp.export(model, args, opmath=opmath), args))
+    print(tdp.verify(model, tdp.export(model, args, opmath=verdict.remedy.opmath), args))
 
 
 if __name__ == "__main__":

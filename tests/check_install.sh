@@ -20,6 +20,7 @@ model = torch.nn.Linear(4, 4).bfloat16()
 torch.export.save(torch.export.export(model, (torch.ones(1, 4).bfloat16(),)), "model.pt2")
 PYTHON
     env/bin/torch-dtype-passes export model.pt2 -o model.onnx --target onnxruntime-cpu
+    env/bin/torch-dtype-passes legalize model.onnx -o model.trt.onnx --target tensorrt
     env/bin/torch-dtype-passes verify model.pt2 model.onnx --html report.html
     rm -r env model.* report.html
 }

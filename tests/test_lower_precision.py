@@ -202,7 +202,7 @@ def test_every_sample_counts_and_kwargs_are_taken():
     ("samples", "options", "error", "message"),
     [
         ([], {}, ValueError, "no samples"),
-        ([torch.ones(4, 32)], {}, TypeError, "tuple of arguments"),
+        (torch.ones(4, 32), {}, TypeError, "iterable of samples"),
         ([(torch.ones(4, 5),)], {}, ValueError, "sample 0 do not fit"),
         ([(torch.ones(4, 32).half(),)], {}, ValueError, "must be float32"),
         ([(torch.full((4, 32), torch.nan),)], {}, tdp.DtypeError, "not finite in float32"),
