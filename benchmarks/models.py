@@ -85,6 +85,9 @@ def _load(name, layers):
             "openai/whisper-tiny", dtype=torch.float32
         )
         return model.encoder, (0.5 * torch.randn(1, 80, 3000),)
+    if name == "resnet18":
+        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+        return model, (torch.randn(1, 3, 224, 224),)
     if name == "tiny-llama":
         return _tiny_decoder("llama", layers, num_key_value_heads=2, head_dim=16)
     if name == "tiny-mamba":

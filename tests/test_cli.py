@@ -88,15 +88,15 @@ def test_inputs_from_a_file(folder):
 
 
 def test_lowering(folder):
-    flags = ["--lower-precision", "float16", "--keep-module", "head", "--json"]
+    flags = ["--lower-precision", "float16", "--keep-module", "head", "--json", "--rescale"]
+    flags += ["--lower-io-name", "x"]
     report = json.loads(
         run("export", folder / "float.pt2", "-o", folder / "low.onnx", *flags).stdout
     )
     assert {"blocks.loud", "head"} <= report["kept_float32"].keys()
-    assert (
-        run("verify", folder / "float.pt2", folder / "low.onnx", "--tolerance", "0.01").returncode
-        == 0
-    )
+    assert report["lowering"]["was_run"] and report["by_reason"]
+    result = run("verify", folder / "float.pt2", folder / "low.onnx", "--target", "tensorrt")
+    assert (result.returncode, "a float32 model" in result.stdout) == (0, True)
 
 
 @pytest.mark.parametrize(

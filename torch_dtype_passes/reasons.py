@@ -19,5 +19,5 @@ ON_CPU_KEY = "pkg.torch_dtype_passes.on_cpu"
 MENDED_KEY = "pkg.torch_dtype_passes.mended"
 # On the ONNX model: the name of the target that `export` made it for.
 TARGET_KEY = "pkg.torch_dtype_passes.target"
-# On the ops that `lower_precision` lowered, and on their ONNX model: the tolerance that they meet.
-TOLERANCE_KEY = "pkg.torch_dtype_passes.tolerance"
+# On two ops of a lowered program, and on its ONNX model: a `LoweringRecord`, as JSON.
+LOWERING_KEY = "pkg.torch_dtype_passes.lowering"

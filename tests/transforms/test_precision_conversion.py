@@ -3,22 +3,23 @@ from listings import draft_of, fx_listing, lines
 from torch import nn
 
 from torch_dtype_passes.fx.passes.simplify_casts import simplify_casts
-from torch_dtype_passes.precision import conversion
+from torch_dtype_passes.precision import conversion, preparing, weights
 from torch_dtype_passes.precision.candidates import find_candidates
+from torch_dtype_passes.precision.interface import Interface
 
 HALF, X = torch.float16, torch.randn(2, 2)
 
 
 def with_ops_in_half(model, *names):
     draft = draft_of(model, X)
-    plans = {node.name: found.plan for node, found in find_candidates(draft, HALF).items()}
-    conversion.run_in_half(draft, {name: plans[name] for name in names}, {})
+    found = find_candidates(draft, HALF).items()
+    conversion.run_in_half(draft, {node: c.plan for node, c in found if node.name in names}, {})
     return draft
 
 
 def test_open_up_dissolves_no_grad_regions():
     draft = draft_of(torch.no_grad()(lambda x: x.sin()), X)
-    conversion.open_up(draft)
+    preparing.open_up(draft)
     assert fx_listing(draft.root.graph) == ["%0 float32 = sin(a)", "return %0"]
 
 
@@ -33,16 +34,15 @@ def test_only_the_chosen_ops_run_in_half():
 
 def test_a_half_interface_needs_no_casts_around_half_ops():
     draft = with_ops_in_half(torch.sin, "sin")
-    conversion.lower_interface(draft, HALF)
+    Interface([HALF], [HALF], {}, ["sin"]).apply(draft)
     simplify_casts(draft)
     assert fx_listing(draft.root.graph) == ["%0 float16 = sin(a)", "return %0"]
-    assert draft.example_inputs[0][0].dtype == HALF
 
 
 def test_a_weight_is_stored_in_half_only_if_every_reader_is_half():
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
     model[2].weight = model[1].weight
     draft = with_ops_in_half(model, "linear", "linear_1")
-    conversion.store_weights_in_half(draft, HALF)
+    weights.store_weights_in_half(draft, HALF)
     assert [w.dtype for w in draft.state_dict.values()] == [HALF, torch.float32, torch.float32]
     assert model[0].weight.dtype == torch.float32

@@ -105,7 +105,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
         "--no-safety", action="store_true", help="do not widen even where half is wrong"
     )
 
-    lowering = export.add_argument_group("lowering a float32 model")
+    lowering = export.add_argument_group("lowering a float32 model, or repairing a half one")
     lowering.add_argument("--lower-precision", choices=["float16", "bfloat16"])
     lowering.add_argument(
         "--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs"
@@ -123,4 +123,14 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     )
     lowering.add_argument(
         "--lower-io", action="store_true", help="make inputs and outputs half too"
+    )
+    lowering.add_argument(
+        "--lower-io-name",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only these, such as 'past_*'; repeatable",
+    )
+    lowering.add_argument(
+        "--rescale", action="store_true", help="scale what outgrows float16 by a power of two"
     )

@@ -18,7 +18,7 @@ from ..exporter.saving import save
 from ..onnx.loading import as_model
 from ..precision import lowering
 from ..reports import explanation
-from ..reports.base import Report
+from ..reports.base import Report, printable
 from ..reports.progress import Progress
 from ..rules.opmath import Opmath
 from ..verification import verifying
@@ -32,7 +32,7 @@ def export(options: Namespace) -> int:
     )
     target = as_target(Target(options.target, allow_narrowing=options.allow_narrowing))
     opmath = _opmath(options)
-    program = _lowered(load_program(options.program), options)
+    program = _lowered(load_program(options.program), options, target)
     progress = Progress(True)
     progress.step("Exporting")
     onnx_program = exporting.export(
@@ -60,7 +60,8 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     save(onnx_program, options.output, external_data=external_data)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
-    print(report.to_json() if options.json else summary)
+    lines = [summary, *map(printable, report.lowering_summary)]
+    print(report.to_json() if options.json else "\n".join(lines))
     return 0
 
 
@@ -118,26 +119,22 @@ def _opmath(options: Namespace) -> bool | Opmath:
     )
 
 
-def _lowered(program: ExportedProgram, options: Namespace) -> ExportedProgram:
+def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> ExportedProgram:
     if not options.lower_precision:
-        if (
-            options.samples
-            or options.tolerance
-            or options.keep_op
-            or options.keep_module
-            or options.lower_io
-        ):
-            raise InputError(
-                "--samples, --tolerance, --keep-* and --lower-io need --lower-precision."
-            )
+        flags = "samples tolerance keep_op keep_module lower_io lower_io_name rescale".split()
+        if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
+            raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program
-    calls = [load_inputs(path, program) for path in options.samples or ()]
-    calls = calls or list(filter(None, [program.example_inputs]))
+    loaded = (load_inputs(path, program) for path in options.samples or ())
+    calls = loaded if options.samples else filter(None, [program.example_inputs])
     return lowering.lower_precision(
         program,
         getattr(torch, options.lower_precision),
         calls,
         1e-2 if options.tolerance is None else options.tolerance,
         keep_float32=Opmath([*map(_op, options.keep_op)], options.keep_module),
-        lower_io=options.lower_io,
+        lower_io=options.lower_io or options.lower_io_name,
+        rescale=options.rescale,
+        target=target,
+        opset_version=options.opset,
     )

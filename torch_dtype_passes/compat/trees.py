@@ -1,6 +1,14 @@
 """Walking nested tuples, lists and dicts as torch does."""
 
+import dataclasses
+
 from .lookup import private
 
 tree_leaves = private("torch.utils._pytree", "tree_leaves")
 tree_map = private("torch.utils._pytree", "tree_map")
+
+
+def leaf_paths(tree: object) -> list[list[str]]:
+    """For each leaf, the keys, attributes and positions that lead to it."""
+    pairs, _ = private("torch.utils._pytree", "tree_flatten_with_path")(tree)
+    return [[str(dataclasses.astuple(entry)[0]) for entry in path] for path, _ in pairs]

@@ -20,7 +20,8 @@ from ..fx.autocast import note_current_state
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.loading import AnyModel, as_model, require_weights
-from ..onnx.metadata import record_example_sizes, record_tolerance
+from ..onnx.lowering_record import lowering_record_of
+from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
@@ -107,12 +108,14 @@ def export(
             program = translate(model, policy, opset, translations)
         diagnostics.say("Optimize and legalize the ONNX graph...")
         finish_translation(program.model, opset, optimize, target)
+        if record := lowering_record_of(model):
+            record.store_in(program.model)
+            _name_outputs_as_in(model, program)
         onnx_exporter.rename_onnx_interface(
             program, call.input_names, call.output_names, call.shapes
         )
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
-        record_tolerance(program.model, model)
         diagnostics.translated(program)
         if f is not None:
             save(
@@ -142,6 +145,16 @@ def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgr
     exported = getattr(onnx_program, "exported_program", None)
     with graph_work():
         return ONNXProgram(legalized_copy(model, exported, target), exported)
+
+
+def _name_outputs_as_in(lowered: ExportedProgram, program: ONNXProgram) -> None:
+    """The retrace would name them after the casts that lowering put before them."""
+    names = [name for name in lowered.graph_signature.user_outputs if isinstance(name, str)]
+    graph = program.model.graph
+    taken = {value.name for value in graph.inputs} | graph.initializers.keys()
+    if len(names) == len(set(names) - taken) == len(graph.outputs):
+        for value, name in zip(graph.outputs, names, strict=True):
+            value.name = name
 
 
 def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:

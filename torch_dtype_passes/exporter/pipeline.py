@@ -16,7 +16,8 @@ from ..compat.fakes import is_fake
 from ..errors import DtypeError
 from ..onnx.graphs import opset_of
 from ..onnx.loading import load_small_weights
-from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes, record_tolerance
+from ..onnx.lowering_record import lowering_record_of
+from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes
 from ..onnx.optimizer import Optimize
 from ..onnx.passes.check_validity import CheckValidity
 from ..onnx.passes.expand_functions import ExpandFunctions
@@ -100,7 +101,8 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     CheckValidity(_FOR_A_GIVEN_GRAPH)(model)
     if exported is not None:
         record_example_sizes(model, exported)
-        record_tolerance(model, exported)
+    if record := lowering_record_of(exported):
+        record.store_in(model)
     return model
 
 

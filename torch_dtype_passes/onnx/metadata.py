@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from ..compat.symbols import example_size
 from ..fx.nodes import SYMBOLIC
 from ..origin import Origin, source_line
-from ..reasons import OP_KEY, TOLERANCE_KEY
+from ..reasons import OP_KEY
 
 _SIZES_KEY = "pkg.torch_dtype_passes.example_sizes"
 
@@ -48,20 +48,6 @@ def record_example_sizes(model: ir.Model, exported: ExportedProgram) -> None:
     }
     if sizes:
         model.metadata_props[_SIZES_KEY] = json.dumps(sizes)
-
-
-def record_tolerance(model: ir.Model, exported: ExportedProgram) -> None:
-    if (tolerance := tolerance_of(exported)) is not None:
-        model.metadata_props[TOLERANCE_KEY] = repr(tolerance)
-
-
-def tolerance_of(program: ir.Model | ExportedProgram | None) -> float | None:
-    """What `lower_precision` was asked for, if the program comes from it."""
-    if isinstance(program, ExportedProgram):
-        notes = [node.meta.get("custom", {}) for node in program.graph.nodes]
-    else:
-        notes = [] if program is None else [program.metadata_props]
-    return next((float(note[TOLERANCE_KEY]) for note in notes if TOLERANCE_KEY in note), None)
 
 
 def example_sizes(model: ir.Model) -> dict[str, int]:

@@ -1,17 +1,25 @@
 """The nodes that could run in half, and what keeping each in float32 would cost."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
+from ..compat.operators import OpOverload
 from ..compat.symbols import example_size
 from ..compat.trees import tree_leaves
-from ..fx.nodes import arguments_of, op_of, value_of, values_of
+from ..fx.nodes import all_nodes, arguments_of, op_of, value_of, values_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.plan import Plan, plan_call
+from ..rules.rule import Rule
+from ..rules.schemas import aten
 from ..rules.table import RULES
+
+# These sum over the last axis of their last operand but one.
+PRODUCTS = {aten.matmul, aten.linalg_matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm}
 
 
 @dataclass(frozen=True)
@@ -23,14 +31,16 @@ class Candidate:
     weight_size: int
 
 
-def find_candidates(draft: ProgramDraft, half: torch.dtype) -> dict[fx.Node, Candidate]:
+def find_candidates(
+    draft: ProgramDraft, half: torch.dtype, rules: Mapping[OpOverload, Rule] = RULES
+) -> dict[fx.Node, Candidate]:
     candidates = {}
-    for node in draft.root.graph.nodes:
+    for node in all_nodes(draft.root):
         op = op_of(node)
-        if op is None or op not in RULES:
+        if op is None or op not in rules:
             continue
         outputs = tree_leaves(value_of(node))
-        plan = plan_call(RULES[op], values_of(arguments_of(node)), len(outputs))
+        plan = plan_call(rules[op], values_of(arguments_of(node)), len(outputs))
         if plan is None or plan.promoted != torch.float32 or not plan.converted:
             continue
         weights = [
@@ -46,14 +56,27 @@ def find_candidates(draft: ProgramDraft, half: torch.dtype) -> dict[fx.Node, Can
     return candidates
 
 
-def _elements(tensor: torch.Tensor) -> int:
-    return math.prod(example_size(size) or 1 for size in tensor.shape)
+def _product(sizes: Iterable[Any]) -> int:
+    return math.prod(example_size(size) or 1 for size in sizes)
 
 
 def _multiplications(node: fx.Node) -> float:
-    """An estimate that needs no formula per op: ``[m, k] @ [k, n]`` gives ``m * k * n``."""
-    operands = [
-        v for v in tree_leaves(value_of(node.all_input_nodes)) if isinstance(v, torch.Tensor)
-    ]
-    largest = sorted(map(_elements, operands))[-2:]
-    return math.sqrt(math.prod(largest) * _elements(value_of(node)))
+    """At the example sizes."""
+    given, result = values_of(arguments_of(node)), tree_leaves(value_of(node))[0]
+    packet, name = getattr(node.target, "overloadpacket", None), str(node.target)
+    if packet is aten.scaled_dot_product_attention:
+        query, key, value = (given[part].shape for part in ("query", "key", "value"))
+        return _product([*query[:-1], key[-2], query[-1] + value[-1]])
+    if "params" in given:
+        weights = sum(_product(weight.shape) for weight in given["params"] if weight.ndim == 2)
+        return _product(given["input"].shape[:-1]) * weights
+    if "weight" in given:  # A linear layer or a convolution.
+        is_transposed = given.get("transposed") or "transpose" in name
+        sites = given["input"] if is_transposed else result
+        return _product([*sites.shape, *given["weight"].shape[1:]])
+    operands = [value for value in tree_leaves(given) if isinstance(value, torch.Tensor)]
+    if packet in PRODUCTS:
+        return _product([*result.shape, operands[-2].shape[-1]])
+    # For any other, an estimate that gives m * k * n for [m, k] @ [k, n].
+    largest = sorted(_product(operand.shape) for operand in operands)[-2:]
+    return math.sqrt(math.prod(largest) * _product(result.shape))

@@ -1,8 +1,7 @@
 """Measures how large each value gets on the samples."""
 
-import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +20,9 @@ ATTENTION = aten.scaled_dot_product_attention.default
 @dataclass
 class Ranges:
     # The largest finite magnitude of each float32 value, and of each attention's scores.
-    largest: dict[fx.Node, float] = field(default_factory=lambda: collections.defaultdict(float))
-    scores: dict[fx.Node, float] = field(default_factory=lambda: collections.defaultdict(float))
+    # A node in a branch that no sample took has none.
+    largest: dict[fx.Node, float] = field(default_factory=dict)
+    scores: dict[fx.Node, float] = field(default_factory=dict)
 
 
 def _largest(tensor: torch.Tensor) -> float:
@@ -42,28 +42,38 @@ def _largest_score(arguments: dict[str, Any]) -> float:
     return max(_largest(rows @ key.mT) for rows in query.split(256, -2)) * abs(scale)
 
 
-def measure(
-    draft: ProgramDraft, inputs: Sequence[Any], ranges: Ranges, what: str
-) -> list[torch.Tensor]:
-    """Adds one sample to ``ranges``, and returns its float32 outputs."""
-    first_nan: list[fx.Node] = []
+class _Measuring(Execution):
+    def __init__(self, draft: ProgramDraft, ranges: Ranges) -> None:
+        super().__init__(draft)
+        self.ranges = ranges
+        self.first_nan: fx.Node | None = None
 
-    def observe(node: fx.Node, value: Any) -> None:
-        for tensor in tensors_in(value):
-            if tensor.dtype == torch.float32 and not (
-                draft.weight(node) is not None and node in ranges.largest
-            ):
-                ranges.largest[node] = max(ranges.largest[node], _largest(tensor))
-                if not first_nan and not tensor.sum() < math.inf:
-                    first_nan.append(node)
+    def take(self, node: fx.Node, value: Any) -> Any:
+        if self.draft.weight(node) is None or node not in self.ranges.largest:
+            self._note(node, value)
+        return value
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result, scores = super().call(node, args, kwargs), self.ranges.scores
+        self._note(node, result)
         if node.target is ATTENTION:
-            arguments = bind(ATTENTION, *execution.fetch_args_kwargs_from_env(node))
-            ranges.scores[node] = max(ranges.scores[node], _largest_score(arguments))
+            scores[node] = max(scores.get(node, 0), _largest_score(bind(ATTENTION, args, kwargs)))
+        return result
 
-    execution = Execution(draft, observe)
-    outputs = tensors_in(execution.outputs(inputs))
-    if not all(output.isfinite().all() for output in outputs):
-        where = f", first at {origin_of(first_nan[0])}" if first_nan else ""
+    def _note(self, node: fx.Node, value: Any) -> None:
+        floats = [tensor for tensor in tensors_in(value) if tensor.dtype == torch.float32]
+        self.ranges.largest[node] = max([self.ranges.largest.get(node, 0), *map(_largest, floats)])
+        if self.first_nan is None and not all(tensor.sum() < math.inf for tensor in floats):
+            self.first_nan = node
+
+
+def measure(draft: ProgramDraft, inputs: Sequence[Any], ranges: Ranges, what: str) -> list[Any]:
+    """Adds one sample to ``ranges``, and returns its float32 outputs."""
+    run = _Measuring(draft, ranges)
+    outputs = run.outputs(inputs)
+    floats = [output for output in tensors_in(outputs) if output.is_floating_point()]
+    if any((output.isnan() | output.isposinf()).any() for output in floats):  # -inf is a mask.
+        where = f", first at {origin_of(run.first_nan)}" if run.first_nan else ""
         raise DtypeError(
             f"The model is not finite in float32 on {what}{where}, so there is no answer to keep. "
             "Fix the model, or use samples on which its outputs are finite."

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import fx
 
-from ..fx.nodes import dtype_of
+from ..fx.nodes import all_nodes, dtype_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.schemas import aten
 from .candidates import Candidate
@@ -24,7 +24,7 @@ def absorb_islands(
     # Counted once and kept up to date, since one value can have thousands of users.
     readers: Counter[fx.Node] = Counter()
     in_half: Counter[fx.Node] = Counter()
-    for node in draft.root.graph.nodes:
+    for node in all_nodes(draft.root):
         if node.target is not aten.sym_size.int:  # A size is read in any dtype.
             readers.update(node.all_input_nodes)
             in_half.update(node.all_input_nodes if node in lowered else ())

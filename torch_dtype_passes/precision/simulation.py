@@ -8,10 +8,11 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from ..compat.onnx_exporter import default_opset
+from ..compat.symbols import example_size
 from ..compat.trees import tree_map
 from ..decompositions.attention import narrow_mask, zero_drowned_queries
 from ..decompositions.registry import decompositions_with
-from ..fx.execution import Execution, tensors_in
+from ..fx.execution import Execution, own_random_numbers, tensors_in
 from ..fx.nodes import op_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.lattice import convert_number
@@ -94,11 +95,23 @@ class Simulation(Execution):
         )
         args, kwargs = unbind(op, arguments)
         with _RoundEachOp(half):
-            return (
+            if decomposition is None and op not in _TRANSLATED_AS:
+                return op(*args, **kwargs)
+            result = (
                 decomposition(op, arguments)
                 if decomposition
-                else _TRANSLATED_AS.get(op, op)(*args, **kwargs)
+                else _TRANSLATED_AS[op](*args, **kwargs)
             )
+        return _laid_out_like(result, node.meta["val"])
+
+
+def _laid_out_like(value: Any, recorded: Any) -> Any:
+    """A later view may count on eager's strides."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    strides = [example_size(stride) or 0 for stride in recorded.stride()]
+    order = sorted(range(value.ndim), key=strides.__getitem__, reverse=True)
+    return value.permute(order).contiguous().permute([order.index(d) for d in range(value.ndim)])
 
 
 class _Attribution(Simulation):
@@ -114,19 +127,16 @@ class _Attribution(Simulation):
         self.local = dict.fromkeys(lowered, 0.0)
         self.weighted = dict.fromkeys(lowered, 0.0)
 
-    def compute(self, node: fx.Node) -> Any:
-        value = super().compute(node)
-        return (
-            value.detach()
-            if node.op == "placeholder" and isinstance(value, torch.Tensor)
-            else value
-        )
+    def take(self, node: fx.Node, value: Any) -> Any:
+        return value.detach() if node in self.draft.inputs and torch.is_tensor(value) else value
 
     def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node in self.lowered:  # First, so that both calls draw the same random numbers.
+            with torch.no_grad(), own_random_numbers(tensors_in(args)):
+                approximate = tensors_in(self.call_in_half(node, args, kwargs))
         exact = Execution.call(self, node, args, kwargs)
         if node in self.lowered:
             with torch.no_grad():
-                approximate = tensors_in(self.call_in_half(node, args, kwargs))
                 error = worst_error(
                     approximate, tensors_in(exact), self.candidates[node].plan.compute
                 )
@@ -165,7 +175,10 @@ def estimate_harm(
             for o in outputs
         ]
         torch.autograd.backward(outputs, directions)
-    except RuntimeError:  # An op has no derivative; each node's own error has to do.
+    except (
+        AssertionError,
+        RuntimeError,
+    ):  # An op has no derivative; each node's own error has to do.
         return attribution.local
     return {
         node: harm + 1e-3 * attribution.local[node] for node, harm in attribution.weighted.items()

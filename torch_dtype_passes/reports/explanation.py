@@ -15,11 +15,12 @@ from ..compat.symbols import example_size
 from ..fx import nodes
 from ..onnx import graphs, metadata
 from ..onnx.loading import AnyModel, as_model
+from ..onnx.lowering_record import LoweringRecord, Scale, lowering_record_of
 from ..onnx.passes.label_casts import LabelCasts
 from ..origin import Origin
 from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
 from ..rules import lattice
-from .base import Report, render_tables
+from .base import Report, printable, render_tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +54,13 @@ class Explanation(Report):
     Attributes:
         kept_float32: For each module that `lower_precision` kept partly in float32, the reasons.
         on_cpu: The ops that the GPU target of the graph runs on the CPU, shape arithmetic aside.
+        lowering: What `lower_precision` reached, if the program comes from it.
     """
 
     casts: tuple[Cast, ...]
     kept_float32: dict[str, list[str]]
     on_cpu: tuple[CpuOp, ...] = ()
+    lowering: LoweringRecord | None = None
 
     def __iter__(self) -> Iterator[Cast]:
         return iter(self.casts)
@@ -86,6 +89,21 @@ class Explanation(Report):
             note += f"; {len(self.on_cpu)} op{'s' * (len(self.on_cpu) != 1)} on the CPU"
         return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
 
+    @property
+    def lowering_summary(self) -> list[str]:
+        if (record := self.lowering) is None:
+            return []
+        error = "error" if record.metric is None else record.metric
+        lines = [
+            f"Lowered to {record.dtype}: {record.matmul_share:.1%} of the matmul work and "
+            f"{record.weight_share:.1%} of the weight bytes.",
+            f"On the samples, {error} is {record.error:.2g} for a tolerance of "
+            f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
+        ]
+        lines += [f"Scaled by 2^{s.exponent}: {_region(s)}." for s in record.scales]
+        lines += [f"rescale=True would bring into range: {_region(s)}." for s in record.would_scale]
+        return lines
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": "torch_dtype_passes.explain/1",
@@ -95,6 +113,7 @@ class Explanation(Report):
             "bytes": self.bytes,
             "kept_float32": self.kept_float32,
             "on_cpu": [dataclasses.asdict(op) for op in self.on_cpu],
+            "lowering": self.lowering and dataclasses.asdict(self.lowering),
         }
 
     def _html_context(self) -> dict[str, Any]:
@@ -124,7 +143,12 @@ class Explanation(Report):
                 ],
             ),
         )
-        return f"{tables}{self.headline}"
+        return tables + "\n".join([*map(printable, self.lowering_summary), self.headline])
+
+
+def _region(scale: Scale) -> str:
+    ends = dict.fromkeys(m or "(top level)" for m in (scale.first_module, scale.last_module))
+    return f"values of up to {scale.largest:.2g} in {' to '.join(ends)}"
 
 
 def _short(source: str) -> str:
@@ -140,6 +164,7 @@ def explain(program: ExportedProgram | AnyModel) -> Explanation:
         return Explanation(
             tuple(map(_fx_cast, filter(nodes.is_cast, fx_nodes))),
             _by_module((nodes.origin_of(node), why) for node, why in notes if why),
+            lowering=lowering_record_of(program),
         )
     return explain_model(as_model(program, "explain"), getattr(program, "exported_program", None))
 
@@ -158,6 +183,7 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
             if (why := n.metadata_props.get(FLOAT32_KEY))
         ),
         tuple(_cpu_op(node) for node in onnx_nodes if ON_CPU_KEY in node.metadata_props),
+        lowering_record_of(model, exported),
     )
 
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves, tree_map
-from ..fx.execution import tensors_in
+from ..fx.execution import gpus_of, own_random_numbers, tensors_in
 from ..fx.nodes import all_nodes, dtype_of, mutates, op_of, origin_of
 from ..origin import Origin
 from ..rules.lattice import FLOATS, HALVES
@@ -77,7 +77,7 @@ class Baseline:
         self.random: list[Origin] = []
         self.left_something_to_chance = False
 
-        with _own_random_numbers(self._inputs):
+        with own_random_numbers(self._inputs):
             ways = Eager(), self._wide
             self.eager, self.reference = run_program(program, self._inputs, ways, self._step)
         self.histories = [self._history_of(output) for output in self.eager]
@@ -111,7 +111,7 @@ class Baseline:
             change(node, result)
             return [result]
 
-        with _own_random_numbers(self._inputs):
+        with own_random_numbers(self._inputs):
             return run_program(self._program, self._inputs, [way], step)[0]
 
     def _dither(
@@ -217,17 +217,9 @@ def _drown_as_in_eager(eager: Operands, reference: Operands) -> None:
             exact.copy_(torch.where(is_masked, scores, exact))
 
 
-def _gpus_of(values: Sequence[Any]) -> list[int]:
-    return sorted({v.device.index for v in values if isinstance(v, torch.Tensor) and v.is_cuda})
-
-
 def _random_state(inputs: Sequence[Any]) -> list[bytes]:
-    states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus_of(inputs))
+    states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_of(inputs))
     return [state.numpy().tobytes() for state in states]
-
-
-def _own_random_numbers(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    return torch.random.fork_rng(_gpus_of(inputs))
 
 
 class _WithoutFastPaths(TorchFunctionMode):
@@ -245,6 +237,6 @@ def run_module(module: torch.nn.Module, call: Call) -> list[Any]:
 
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
     tensors = [*module.parameters(), *tensors_in(tuple(call))]
-    with torch.no_grad(), _own_random_numbers(tensors), _WithoutFastPaths():
+    with torch.no_grad(), own_random_numbers(tensors), _WithoutFastPaths():
         outputs = torch.func.functional_call(module, buffers, *tree_map(copied, tuple(call)))
     return list(tree_leaves(outputs))

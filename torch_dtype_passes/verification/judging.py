@@ -22,10 +22,8 @@ from .baseline import Baseline, Checkpoint, narrowest, run_module
 from .cases import Case, positions_in_onnx
 from .choices import Choices
 from .limits import Comparison, Expected, compare, compare_by
-from .measure import as_real
+from .measure import Metric, as_real, by_metric
 from .sketches import Sketch, sketch
-
-Metric = Callable[[Any, Any], float]
 
 
 @dataclass(frozen=True)
@@ -94,10 +92,10 @@ class Judge:
 
     def half_in_place_of_float32(self, case: Case) -> torch.dtype | None:
         """The dtype that the graph has on purpose where the model is float32."""
-        inside = narrowest(*(probe.dtype for probe in self.runner.probes))
+        taken = {TO_TORCH.get(value.dtype) for value in self.runner.inputs}
+        inside = narrowest(*taken, *(probe.dtype for probe in self.runner.probes))
         if inside not in HALVES or _has_half(case.program):
             return None
-        taken = {TO_TORCH.get(value.dtype) for value in self.runner.inputs}
         given = {TO_TORCH.get(value.dtype) for value in self.model.graph.outputs}
         has_half_interface = not HALVES.isdisjoint(taken & FLOATS or given)
         return inside if has_half_interface or self.is_lowered or self.tolerance else None
@@ -121,7 +119,9 @@ class Judge:
         got = list(baseline.eager)
         for position, result in zip(positions, results, strict=True):
             got[position] = result
-        measure = functools.partial(_apply_metric, self.metric, case.program, baseline)
+        measure = functools.partial(
+            by_metric, self.metric, case.program, want=baseline.reference, like=baseline.eager
+        )
         noise = functools.partial(baseline.with_noise, half)
         found = compare_by(measure, got, baseline.eager, noise, self.tolerance)
         return [*outputs, Output("metric", found.ok, found.error, found.eager_error, found.limit)]
@@ -133,7 +133,7 @@ class Judge:
             return (_as_tensor(outputs[position], got) for outputs in runs)
 
         eager, reference = picked([baseline.eager, baseline.reference])
-        is_narrowed = (got.dtype, eager.dtype) == (half, torch.float32)
+        is_narrowed = half is not None and got.dtype in HALVES and eager.dtype == torch.float32
         if got.shape != eager.shape or not (got.dtype == eager.dtype or is_narrowed):
             mismatch = f"is {_describe(got)}, but eager returns {_describe(eager)}"
             return Output(name, False, math.inf, 0.0, self.tolerance or 0.0, mismatch)
@@ -175,22 +175,3 @@ def _as_tensor(value: Any, like: torch.Tensor) -> torch.Tensor:
 
 def _describe(tensor: torch.Tensor) -> str:
     return f"{name_of(tensor.dtype)}{list(tensor.shape)}"
-
-
-def _apply_metric(metric: Metric, program: ExportedProgram, baseline: Baseline, got: Any) -> float:
-    """Both sides have the model's structure and one dtype, which is float32 for half."""
-
-    def like_eager(value: Any, eager: Any) -> Any:
-        if not torch.is_tensor(eager):
-            return value.item() if torch.is_tensor(value) else value
-        if eager.is_complex() and not value.is_complex():
-            value = torch.view_as_complex(value)
-        dtype = torch.float32 if eager.dtype in HALVES else eager.dtype
-        return value.detach().to(eager.device, dtype, copy=True)
-
-    sides = (list(map(like_eager, side, baseline.eager)) for side in (got, baseline.reference))
-    error = metric(*map(program.call_spec.out_spec.unflatten, sides))
-    try:
-        return math.inf if math.isnan(error) else float(error)
-    except (RuntimeError, TypeError, ValueError) as cause:
-        raise TypeError(f"metric must return one number, not {error!r:.80}.") from cause

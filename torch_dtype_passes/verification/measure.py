@@ -1,10 +1,16 @@
 """The one measure of error, for `verify` and `lower_precision`: see docs/verifying.md."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
+
+from ..rules.lattice import HALVES
+
+Metric = Callable[[Any, Any], float]
 
 # What a function of float32 such as a sigmoid may be off by, however small its result is.
 _FLOAT32_FUNCTIONS = 1e-6
@@ -47,6 +53,31 @@ def worst_error(
 ) -> float:
     pairs = zip(outputs, references, strict=True)
     return max((error_of(got, want, computed_in) for got, want in pairs), default=0.0)
+
+
+def by_metric(
+    metric: Metric,
+    program: ExportedProgram,
+    got: Sequence[Any],
+    want: Sequence[Any],
+    like: Sequence[Any],
+) -> float:
+    """Of flattened outputs. Both get the model's structure and its dtypes, but float32 for half."""
+
+    def converted(value: Any, own: Any) -> Any:
+        if not torch.is_tensor(own):
+            return value.item() if torch.is_tensor(value) else value
+        if own.is_complex() and not value.is_complex():
+            value = torch.view_as_complex(value)
+        dtype = torch.float32 if own.dtype in HALVES else own.dtype
+        return value.detach().to(own.device, dtype, copy=True)
+
+    sides = (list(map(converted, side, like)) for side in (got, want))
+    error = metric(*map(program.call_spec.out_spec.unflatten, sides))
+    try:
+        return math.inf if math.isnan(error) else float(error)
+    except (RuntimeError, TypeError, ValueError) as cause:
+        raise TypeError(f"metric must return one number, not {error!r:.80}.") from cause
 
 
 def relative_l2(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) -> float:

@@ -18,7 +18,7 @@ from .inspection import Rejection
 from .judging import Judge
 
 _ROUNDS = 4  # An underflow or a drift can hide the next one.
-_LOWER = Remedy("Start from the float32 model, and use lower_precision.")
+_LOWER = Remedy("Opmath cannot cure this: use lower_precision, with these inputs as samples.")
 _REPORT = "please report it as a bug"
 
 

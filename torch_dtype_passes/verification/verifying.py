@@ -16,7 +16,6 @@ from ..errors import InputError
 from ..fx.execution import tensors_in
 from ..onnx.graphs import opset_of
 from ..onnx.loading import AnyModel, as_model, require_weights
-from ..onnx.metadata import tolerance_of
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
 from ..reports.verdict import Output, Verdict
@@ -24,7 +23,8 @@ from ..rules.lattice import FLOATS, name_of
 from .cases import read_cases
 from .findings import Findings, describe_rejection
 from .inspection import Rejection, find_rejection
-from .judging import Judge, Metric, Trial
+from .judging import Judge, Trial
+from .measure import Metric
 from .real_backend import Runner, file_of, with_runner
 from .remedies import find_remedy, remedy_for_rejection
 from .samples import Call, numbered
@@ -74,10 +74,11 @@ def verify(
     if rejection := find_rejection(graph, backend):
         return _rejected(rejection, graph, target)
 
-    casts, recorded = explain_model(graph, source), tolerance_of(graph) or tolerance_of(source)
+    casts = explain_model(graph, source)
+    recorded = casts.lowering
     is_lowered = recorded is not None or "precision" in casts.by_reason
-    if tolerance is None and metric is None:
-        tolerance = recorded
+    if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
+        tolerance = recorded.tolerance
     judge, steps = Judge(graph, source, backend, tolerance, metric, is_lowered), Progress(progress)
 
     worst: list[Trial] = []

@@ -1,0 +1,71 @@
+"""What `lower_precision` was asked for and reached, as it is stored with the program."""
+
+import dataclasses
+import json
+
+import onnx_ir as ir
+from torch.export import ExportedProgram
+
+from ..fx.nodes import annotate, is_cast
+from ..reasons import LOWERING_KEY
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """A region of the graph whose values are multiplied by ``2 ** exponent``."""
+
+    exponent: int
+    largest: float  # Before that.
+    first_module: str
+    last_module: str
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweringRecord:
+    """The terms and the result of one `lower_precision`.
+
+    Attributes:
+        metric: The name of the user's metric, if ``tolerance`` and ``error`` are in one.
+        error: The worst on the samples.
+        was_run: Whether that is of the exported graph, and not only simulated.
+        matmul_share: Of the multiplications in matmuls and convolutions, those in half.
+        weight_share: Of the bytes of float weights, those in half.
+        would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
+    """
+
+    dtype: str
+    tolerance: float
+    metric: str | None
+    error: float
+    was_run: bool
+    matmul_share: float
+    weight_share: float
+    scales: tuple[Scale, ...] = ()
+    would_scale: tuple[Scale, ...] = ()
+
+    def store_in(self, program: ExportedProgram | ir.Model) -> None:
+        text = json.dumps(dataclasses.asdict(self))
+        if isinstance(program, ir.Model):
+            program.metadata_props[LOWERING_KEY] = text
+            return
+        # A .pt2 file keeps the notes of ops only. Two hold it, in case a pass removes one.
+        calls = [node for node in program.graph.nodes if node.op == "call_function"]
+        ops = [node for node in calls if not is_cast(node)] or calls
+        for node in (*ops[:1], *ops[-1:]):
+            annotate(node, LOWERING_KEY, text)
+
+
+def lowering_record_of(*programs: ir.Model | ExportedProgram | None) -> LoweringRecord | None:
+    """That of the first program that has one."""
+    for program in programs:
+        if isinstance(program, ExportedProgram):
+            notes = [node.meta.get("custom", {}) for node in program.graph.nodes]
+        else:
+            notes = [] if program is None else [program.metadata_props]
+        if text := next((note[LOWERING_KEY] for note in notes if LOWERING_KEY in note), None):
+            known = {field.name for field in dataclasses.fields(LoweringRecord)}
+            data = {key: value for key, value in json.loads(text).items() if key in known}
+            for key in ("scales", "would_scale"):
+                data[key] = tuple(Scale(**scale) for scale in data[key])
+            return LoweringRecord(**data)
+    return None
