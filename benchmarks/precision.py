@@ -33,8 +33,8 @@ LONG_TEXTS = [
     "because the two parties could not agree on how much to spend on schools and roads.",
     "def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)  # a slow but "
     "very simple way to compute the numbers",
-    "When the rain finally stopped, the children ran outside to look for frogs in the garden, while "
-    "their grandmother made a pot of soup and listened to the radio in the kitchen.",
+    "When the rain finally stopped, the children ran outside to look for frogs in the garden, "
+    "while their grandmother made a pot of soup and listened to the radio in the kitchen.",
     "Water boils at a lower temperature on a mountain, because the air there presses less hard on "
     "its surface, and so an egg takes much longer to cook than it does by the sea.",
     "Our train was three hours late, so we missed the last ferry and had to spend the night in a "
@@ -43,8 +43,8 @@ LONG_TEXTS = [
     "the installer with the name of the release that you would like to use in your own project.",
     "The striker scored twice in the second half, but the visitors came back in the final minutes "
     "and earned a draw that keeps them at the top of the table for at least another week or two.",
-    "Prices rose more slowly in the spring than most economists had expected, which led the central "
-    "bank to leave its interest rates unchanged at the meeting that it held early on Thursday.",
+    "Prices rose more slowly in the spring than most economists had expected, which led the "
+    "central bank to leave its interest rates unchanged at the meeting that it held on Thursday.",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Our time beside stock's, on a 16-layer float16 Llama and on a small model."""
+"""Our time beside stock's, on a 16-layer Llama and on other models, all in float16."""
 
 import argparse
 import copy
@@ -49,6 +49,12 @@ def main():
         rows.append(promotion(dynamic, 5))
         llama = models.build("tiny-llama", "fp16", dynamic, layers=16)
         rows.append(export("export, Llama" + ", dynamic" * dynamic, *llama, repeats))
+    rows.append(export("export, MiniLM", *models.build("minilm", "fp16"), repeats))
+    resnet, args, _ = models.build("resnet18", "fp16")
+    for module in resnet.modules():  # Its residual sums are in place already.
+        if isinstance(module, torch.nn.ReLU):
+            module.inplace = True
+    rows.append(export("export, ResNet-18 with in-place ops", resnet, args, {}, repeats))
     show(
         ("measure", "stock s", "ours s", "ours / stock", "stock / ours"),
         [

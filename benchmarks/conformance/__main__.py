@@ -116,7 +116,7 @@ def _faults(record, paths):
             # TensorRT builds stock's float64 graphs by narrowing them, which we refuse to do.
             is_fault = stock == "right" and not (path == "tensorrt" and "float64" in detail)
         else:
-            is_fault = outcome != "right"
+            is_fault = outcome not in ("right", "retraced")
         if is_fault:
             index, call = record["index"], record["call"]
             yield f"#{index} {path} {outcome} (stock: {stock}): {call}: {detail}"
@@ -129,6 +129,7 @@ def main():
     parser.add_argument("--family", help="only this one of the families in calls.py, op by op")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--tensorrt", action="store_true", help="build engines, and not sessions")
+    parser.add_argument("--routes", action="store_true", help="compare export with a retraced one")
     parser.add_argument("--no-drop-in", action="store_true")
     parser.add_argument("--no-stock", action="store_true", help="except where export fails")
     parser.add_argument(
@@ -141,6 +142,7 @@ def main():
     left_out = {"drop-in": options.no_drop_in, "stock": options.no_stock}
     paths = TENSORRT_PATHS if options.tensorrt else PATHS
     paths = [path for path in paths if not left_out.get(path.split()[0])]
+    paths += ["routes"] * options.routes
     draw = functools.partial(calls.draw, options.seed, family=options.family)
 
     if options.replay:

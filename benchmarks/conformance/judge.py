@@ -9,6 +9,7 @@ import torch
 import torch_dtype_passes as tdp
 from torch_dtype_passes.backends.strict_runner import StrictRunner
 
+from . import routes
 from .call import FLOATS, HALVES
 
 TARGET = "onnxruntime-cpu"
@@ -22,6 +23,8 @@ OUTCOMES = {
     "does not build": "TensorRT builds no engine",
     "does not run": "any other error from the runtime, or a crash",
     "silently wrong": "it runs, with another dtype, shape or value than eager",
+    "retraced": "of the routes: export has no other for this call",
+    "routes differ": "in the interface, values or cast reasons, or by more nodes",
 }
 # A value may be off by this share of itself, plus this share of its output's typical size.
 TOLERANCES = {
@@ -172,6 +175,27 @@ def _build_error(call, program):
     return build_error(program.model_proto, list(shapes) if call.resized else ())
 
 
+def _compare_routes(call):
+    try:
+        program = routes.direct(call.capture(), target=TARGET)
+    except Exception as error:
+        program = error
+    if program is None:
+        return "retraced", ""
+    try:
+        expected = routes.retraced(call.capture(), target=TARGET)
+    except Exception:  # The other path says whether the direct route is right.
+        return "retraced" if isinstance(program, Exception) else "right", ""
+    if isinstance(program, Exception):
+        return "routes differ", repr(program)[:600]
+    calls = [c.copies() for c in (call, call.resized) if c and not call.is_random]
+    try:
+        detail = routes.difference(program, expected, calls)
+    except tdp.DtypeError:  # So does it for a graph that does not run.
+        detail = routes.difference(program, expected, [])
+    return ("routes differ", detail) if detail else ("right", "")
+
+
 def judge(call, path):
     """One of `OUTCOMES`, and a detail. None if ``torch.export`` cannot capture the call."""
     with call.conditions():
@@ -179,6 +203,8 @@ def judge(call, path):
             exported = call.capture()
         except Exception:
             return None
+        if path == "routes":
+            return _compare_routes(call)
         outcome = "export error"
         try:
             program = (PATHS | TENSORRT_PATHS)[path](exported)

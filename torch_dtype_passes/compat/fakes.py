@@ -69,7 +69,7 @@ def _described(like: Any, make_meta: Callable[[], torch.Tensor]) -> torch.Tensor
 
 
 @contextlib.contextmanager
-def _refusals_unlogged() -> Iterator[None]:
+def refusals_unlogged() -> Iterator[None]:
     """torch logs a traceback for an op that raises, even if the caller only asks if it does."""
     logger = logging.getLogger(_FakeTensor.__module__)
 
@@ -84,7 +84,7 @@ def _refusals_unlogged() -> Iterator[None]:
 
 
 def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with fake_mode_of((args, kwargs)), autocast_disabled(), _refusals_unlogged():
+    with fake_mode_of((args, kwargs)), autocast_disabled(), refusals_unlogged():
         return op(*args, **kwargs)
 
 
@@ -102,7 +102,7 @@ def kernel_calls(
             calls.append((func, tree_leaves((args, kwargs)), tree_leaves(result)))
             return result
 
-    with fake_mode_of((args, kwargs)), torch.no_grad(), _refusals_unlogged(), Log():
+    with fake_mode_of((args, kwargs)), torch.no_grad(), refusals_unlogged(), Log():
         return op(*args, **kwargs), calls
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -112,18 +112,24 @@ def capture(
     raise failure(f"torch.export could not capture the model: {errors[0]}") from errors[0]
 
 
-def decompose_for_onnx(program: ExportedProgram, registry: Any, keep: set[Any]) -> ExportedProgram:
-    """The exporter's retrace, which leaves ops in ``registry`` or ``keep`` whole."""
-    translated = private(f"{_EXPORTER}._decomp", "get_onnx_implemented_overloads")(registry)
-    make_table = private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")
+def translated_ops(registry: Any) -> set[Any]:
+    return set(private(f"{_EXPORTER}._decomp", "get_onnx_implemented_overloads")(registry))
+
+
+def onnx_decompositions(whole: Collection[Any]) -> dict[Any, Callable[..., Any]]:
+    """The exporter's decomposition of every op but these."""
+    return dict(private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")(whole))
+
+
+def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
+    """Runs the whole program on fake tensors, to decompose it and make it functional."""
     config = private("torch.fx.experimental._config", "patch")
     examples = program.example_inputs
-    if (
-        torch.__version__ < "2.10"
-    ):  # From examples it builds checks that crash for `forward(*args)`.
+    # From examples, torch 2.9 builds checks that crash for `forward(*args)`.
+    if torch.__version__ < "2.10":
         program._example_inputs = None
     with config(backed_size_oblivious=True):
-        decomposed = program.run_decompositions(make_table({*translated, *keep}))
+        decomposed = program.run_decompositions(table)
     program._example_inputs = decomposed._example_inputs = examples
     return decomposed
 

@@ -15,6 +15,11 @@ else:
     OpOverloadPacket = private("torch._ops", "OpOverloadPacket")
 
 ASSERT_METADATA = private("torch", "ops.aten._assert_tensor_metadata.default")
+ASSERTIONS = {
+    private("torch", f"ops.aten.{name}")
+    for name in """_assert_async.default _assert_async.msg _assert_scalar.default
+    _assert_tensor_metadata.default sym_constrain_range_for_size.default""".split()
+}
 TO_COPY = private("torch", "ops.aten._to_copy.default")
 ITEM = private("torch", "ops.aten._local_scalar_dense.default")
 

@@ -105,7 +105,8 @@ def export(
             note_current_state(model.graph_module)
         diagnostics.captured(model, dump_exported_program)
         with autocast_disabled():  # Its casts are in the graph from here on.
-            program = translate(model, policy, opset, translations)
+            names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
+            program = translate(model, policy, opset, translations, keeps_names=not names_all)
         diagnostics.say("Optimize and legalize the ONNX graph...")
         finish_translation(program.model, opset, optimize, target)
         if record := lowering_record_of(model):

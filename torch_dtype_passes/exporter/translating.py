@@ -17,11 +17,13 @@ from ..fx.nodes import all_nodes, origin_of
 from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.passes.promote import Policy
 from ..fx.passes.skip_empty_results import skip_empty_results
+from ..fx.passes.skip_idle_dropout import skip_idle_dropout
 from ..fx.program_draft import ProgramDraft
 from ..fx.promoting import promoted_draft, run_passes
 from ..onnx.graphs import TO_ONNX
 from ..origin import Origin
 from ..rules.lattice import name_of
+from .decomposing import decomposed
 from .translations import COMPLEX_TRANSLATIONS, own_translations
 
 _ConversionError: Any = onnx_exporter.conversion_error()
@@ -32,24 +34,31 @@ class _TranslationError(DtypeError, _ConversionError):
 
 
 def translate(
-    exported: ExportedProgram, policy: Policy, opset: int, translations: Mapping[Any, Any]
+    exported: ExportedProgram,
+    policy: Policy,
+    opset: int,
+    translations: Mapping[Any, Any],
+    keeps_names: bool,
 ) -> ONNXProgram:
-    """Promotes on both sides of the one retrace.
+    """Promotes on both sides of the exporter's decompositions.
 
     The first run sees ops as the user wrote them. The second sees what the exporter's
-    decompositions made of the rest, and applies ours that would only have slowed the retrace down.
+    decompositions made of the rest, and applies ours that would only have slowed those down.
     """
     registry = onnx_exporter.onnx_registry(
         opset, own_translations() | dict(translations), COMPLEX_TRANSLATIONS
     )
     late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
     early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
-    promoted = promoted_draft(exported, dataclasses.replace(policy, decompositions=early)).finish()
+    draft = promoted_draft(exported, dataclasses.replace(policy, decompositions=early))
+    skip_idle_dropout(draft)
+    promoted = draft.finish()
     ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
     # A call that is still there was declined, say for being complex, and needs the stock one.
     ours -= {node.target for node in all_nodes(promoted.graph_module)} - late
     with _explaining_failures(promoted):
-        draft = ProgramDraft(onnx_exporter.decompose_for_onnx(promoted, registry, keep=ours))
+        whole = onnx_exporter.translated_ops(registry) | ours
+        draft = ProgramDraft(decomposed(promoted, whole, keeps_names))
     skip_empty_results(draft)
     mend_sizes(draft, through_tensors=True)
     run_passes(draft, policy)

@@ -12,10 +12,12 @@ from torch.export import ExportedProgram
 from ..compat.operators import ASSERT_METADATA, autocast_disabled
 from ..compat.trees import tree_leaves, tree_map
 from ..decompositions.registry import decompositions_with
+from ..fx.grad_regions import dissolve_grad_regions
 from ..fx.nodes import dtype_of, op_of, value_of
 from ..fx.passes.promote import Policy, promote
 from ..fx.passes.resolve_autocast import resolve_autocast
 from ..fx.passes.simplify_casts import simplify_casts
+from ..fx.passes.skip_idle_dropout import skip_idle_dropout
 from ..fx.program_draft import ProgramDraft
 from ..fx.rewriter import Rewriter
 from ..reasons import FLOAT32_KEY, LOWERING_KEY
@@ -26,7 +28,6 @@ from ..rules.schemas import aten, overloads
 from ..rules.table import rules_with
 from .weights import identity_of, like_weight
 
-_GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 # Their operands never promote, so only lowering needs a rule for them.
 _RECURRENT = {
     op.input: Rule(("input", "hx", "params"), work="contraction")
@@ -50,6 +51,7 @@ def prepared(
     """The program, and whether it had anything in half."""
     draft = ProgramDraft(exported)
     resolve_autocast(draft)
+    skip_idle_dropout(draft)
     if draft.has_mutation:
         with autocast_disabled():
             draft = ProgramDraft(draft.finish().run_decompositions({}))
@@ -65,11 +67,7 @@ def prepared(
 
 def open_up(draft: ProgramDraft) -> None:
     """Dissolves ``no_grad`` regions, and erases dtype assertions and earlier lowering notes."""
-    graph = draft.root.graph
-    rewriter = Rewriter(draft, graph)
-    while regions := graph.find_nodes(op="call_function", target=_GRAD_MODE):
-        for region in regions:
-            rewriter.inline_subgraph(draft.root, region, region.args[1], region.args[2:])
+    dissolve_grad_regions(draft)
     for module in draft.modules():
         for check in module.graph.find_nodes(op="call_function", target=ASSERT_METADATA):
             module.graph.erase_node(check)

@@ -17,12 +17,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_leaves, tree_map
 from ..fx.autocast import STATE_KEY, State, autocast_device, entering, recorded_autocast
+from ..fx.grad_regions import GRAD_MODE
 from ..fx.nodes import dtype_of, is_cast, op_of, subgraphs
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
 
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
-_GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 
 Operands = tuple[Sequence[Any], dict[str, Any]]
 
@@ -120,7 +120,7 @@ def _walk(
             values[node] = next(inputs)
         elif node.op == "get_attr":
             values[node] = [operator.attrgetter(node.target)(module)] * len(ways)
-        elif node.target in (_AUTOCAST, _GRAD_MODE):
+        elif node.target in (_AUTOCAST, GRAD_MODE):
             args, body = operands[0][0], 4 if node.target is _AUTOCAST else 1
             inside = {**autocast, **(_entered(*args[:3]) if node.target is _AUTOCAST else {})}
             given = zip(*(own[body + 1 :] for own, _ in operands), strict=True)

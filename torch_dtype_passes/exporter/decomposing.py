@@ -1,0 +1,84 @@
+"""Leaves a functional program of ops that have a translation, if it can without a retrace."""
+
+import logging
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..compat import onnx_exporter
+from ..compat.operators import ASSERTIONS
+from ..compat.single_calls import NeedsWholeProgram
+from ..fx.grad_regions import dissolve_grad_regions
+from ..fx.nodes import SYMBOLIC, all_nodes, mutates, op_of
+from ..fx.passes.decompose_calls import decompose_calls
+from ..fx.passes.remove_simple_writes import remove_simple_writes
+from ..fx.program_draft import ProgramDraft
+
+_logger = logging.getLogger(__name__)
+
+
+def decomposed(
+    program: ExportedProgram, whole: Collection[Any], keeps_names: bool
+) -> ExportedProgram:
+    """The ops in ``whole`` stay. With ``keeps_names``, outputs get the names of a retrace."""
+    table = onnx_exporter.onnx_decompositions(whole)
+    try:
+        return without_retrace(program, table, whole, keeps_names)
+    except NeedsWholeProgram as reason:
+        _logger.debug("Retracing the program, because %s.", reason)
+    return onnx_exporter.retrace(program, table)
+
+
+def without_retrace(
+    program: ExportedProgram, table: Any, whole: Collection[Any], keeps_names: bool
+) -> ExportedProgram:
+    draft = ProgramDraft(program)
+    graph = draft.root.graph
+    if any(spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ) for spec in draft.inputs.values()):
+        raise NeedsWholeProgram("it has side effects")
+    dissolve_grad_regions(draft)
+    for node in [node for node in graph.nodes if node.target in ASSERTIONS]:
+        graph.erase_node(node)
+    remove_simple_writes(draft)
+    if write := next(filter(mutates, all_nodes(draft.root)), None):
+        raise NeedsWholeProgram(f"{write.target} writes to an input, or to what has a view")
+    decompose_calls(draft, table, whole)
+    if keeps_names:
+        _require_certain_names(graph)
+    _name_as_a_trace_does(graph)
+    graph.eliminate_dead_code()
+    return draft.finish()
+
+
+def _base_name(node: fx.Node) -> str:
+    op = op_of(node)
+    return str(getattr(node.target if op is None else op.overloadpacket, "__name__", node.name))
+
+
+def _require_certain_names(graph: fx.Graph) -> None:
+    """A trace numbers `add` of tensors and of sizes together, and makes many of the latter."""
+    values = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
+    sizes = (size for value in values for size in getattr(value, "shape", [value]))
+    if any(isinstance(size, SYMBOLIC) for size in sizes):
+        for node in graph.output_node().all_input_nodes:
+            is_size = isinstance(node.meta.get("val"), SYMBOLIC)
+            if is_size or (
+                node.target is not operator.getitem and hasattr(operator, _base_name(node))
+            ):
+                raise NeedsWholeProgram(
+                    f"the name of the output {node.name!r} would change; output_names= avoids that"
+                )
+
+
+def _name_as_a_trace_does(graph: fx.Graph) -> None:
+    """An ONNX output has the name of its node, and users fetch it by that."""
+    names = fx.Graph()
+    for node in graph.nodes:
+        if node.op != "output":
+            wanted = node.name if node.op == "placeholder" else _base_name(node)
+            name = names.create_node("placeholder", wanted, name=wanted).name
+            node.name = node.name if node.op == "placeholder" else name

@@ -1,0 +1,48 @@
+"""Makes an in-place op functional where nothing else can see the write.
+
+    y = conv(x)                         y = conv(x)
+    z = relu_(y)                ->      z = relu(y)
+
+That is so if an op made the tensor, and no view of it was taken before the write.
+
+Precondition: the graph is promoted, so the op's result has the dtype that it writes.
+"""
+
+import torch
+from torch import fx
+
+from ...rules.schemas import functional_form, parameters, written_arguments
+from ..aliasing import may_return_a_view
+from ..draft import Draft
+from ..nodes import all_nodes, arguments_of, mutates, op_of
+from ..rewriter import Rewriter
+
+# These change a shape, or have a functional form that means something else.
+_SPECIAL = {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
+
+
+def remove_simple_writes(draft: Draft) -> None:
+    if not draft.has_mutation:
+        return
+    graph = draft.root.graph
+    rewriter, position = Rewriter(draft, graph), {node: i for i, node in enumerate(graph.nodes)}
+    for node in filter(mutates, list(graph.nodes)):
+        op, arguments = op_of(node), arguments_of(node)
+        assert op is not None
+        functional, (name, *others) = functional_form(op), written_arguments(op)
+        tensor = arguments[name]
+        is_plain = not (others or parameters(op)[name].is_out or _SPECIAL.intersection(op.tags))
+        if functional is None or not is_plain or not isinstance(tensor, fx.Node):
+            continue
+        earlier = [user for user in tensor.users if position[user] < position[node]]
+        if tensor.op != "call_function" or any(map(_may_share_memory, (tensor, *earlier))):
+            continue
+        rewriter.set_arguments(node, functional, arguments)
+        for user in [user for user in tensor.users if position[user] > position[node]]:
+            user.replace_input_with(tensor, node)
+    draft.has_mutation = any(map(mutates, all_nodes(draft.root)))
+
+
+def _may_share_memory(node: fx.Node) -> bool:
+    returns_a_tensor = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+    return returns_a_tensor and may_return_a_view(node)
