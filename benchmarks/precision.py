@@ -104,12 +104,12 @@ def matmul_share_in_half(model, args):
     runner = StrictRunner(model)
     runner.watch(args, lambda probe, value: shapes.__setitem__(probe, value.shape))
     declared = {value.name: value.shape for node in model.graph for value in node.inputs if value}
-    operands = {node.outputs[0].name: node.inputs for node in model.graph}
+    operands = {node.name: node.inputs for node in model.graph}
     by_name = {probe.name: shape for probe, shape in shapes.items()}
     for probe, shape in shapes.items():
         if probe.node.op_type in ("MatMul", "Gemm", "Conv"):
             left, right = (
-                by_name.get(v.name) or declared[v.name] for v in operands[probe.name][:2]
+                by_name.get(v.name) or declared[v.name] for v in operands[probe.node.name][:2]
             )
             depth = math.prod(right[1:]) if probe.node.op_type == "Conv" else left[-1]
             work[probe.dtype.itemsize == 2] += math.prod(shape) * depth

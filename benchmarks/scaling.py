@@ -24,7 +24,7 @@ class Chain(torch.nn.Module):
 
 class Wide(Chain):
     def forward(self, x, n):
-        return torch.stack([(x + step / 8).sin() * n for step in range(self.steps)])
+        return torch.stack([(x + step / self.steps).sin() * n for step in range(self.steps)])
 
 
 def measure(kind, nodes):
@@ -33,10 +33,12 @@ def measure(kind, nodes):
         single = torch.export.export(kind(nodes), args)
         half = torch.export.export(kind(nodes), (args[0].bfloat16(), args[1]))
     program, export_seconds = timed(tdp.export, half)
+    module = half.module()
     passes = {
         "infer_dtypes": lambda: tdp.infer_dtypes(half),
         "promote_types": lambda: tdp.promote_types(half),
         "promote_types, opmath": lambda: tdp.promote_types(half, True),
+        "PromoteTypes, opmath": lambda: tdp.PromoteTypes(True)(module),
         "lower_precision": lambda: tdp.lower_precision(
             single, torch.float16, [args], 0.5, progress=False
         ),

@@ -137,3 +137,17 @@ def test_opmath_does_not_lose_a_running_statistics_update():
     runnable = tdp.promote_types(torch.export.export(model, (x,)), True).module()
     assert_same(runnable(x), twin(x))
     assert_same(runnable.running_mean, twin.running_mean)
+
+
+def test_each_operand_of_a_long_stack_is_replaced():
+    def function(x):
+        parts = [(x + step).sin() for step in range(70)]
+        return torch.stack([*parts, parts[3], x]), parts[5]
+
+    x = randn(3)
+    promoted = tdp.promote_types(exported(function, x), True)
+    promoted.graph.lint()
+    (stack,) = promoted.graph.find_nodes(op="call_function", target=aten.stack.default)
+    assert set(stack.all_input_nodes) == set(stack.args[0])
+    assert all(stack in operand.users for operand in stack.args[0])
+    assert_same(promoted.module()(x), function(x))

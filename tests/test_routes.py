@@ -60,7 +60,12 @@ def in_another_dtype(x):
     "model",
     [
         nn.Sequential(
-            nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(True), nn.Dropout(), nn.Flatten()
+            nn.Conv1d(2, 2, 1),
+            nn.BatchNorm1d(2),
+            nn.ReLU(True),
+            nn.Dropout(),
+            nn.Flatten(),
+            nn.Tanh(),
         ).half(),
         read_before_and_after,
         after_a_dropout_that_is_off,

@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import fx, nn
 
+from .trees import tree_leaves
+
+_LONG = 64
+
 
 def empty_graph_like(source: fx.Graph) -> fx.Graph:
     """A graph that is called as ``source`` is, with nested or keyword arguments."""
@@ -37,3 +41,25 @@ def is_in_state_dict(root: nn.Module, path: str) -> bool:
     owner = root.get_submodule(parent)
     is_saved_buffer = name in owner._buffers and name not in owner._non_persistent_buffers_set
     return is_saved_buffer or name in owner._parameters
+
+
+def replace_in_long_list(user: fx.Node, old: fx.Node, new: fx.Node) -> bool:
+    """`replace_input_with` for a ``stack`` of thousands. False if ``user`` is not of that kind.
+
+    FX rebuilds all of a node's arguments for each replacement, so replacing each takes quadratic
+    time. This changes the one entry, and the two tables that say who reads whom.
+    """
+    items, *others = user.args or [None]
+    if (
+        not isinstance(items, list)
+        or len(items) < _LONG
+        or old in tree_leaves([others, user.kwargs])
+    ):
+        return False
+    position = -1
+    for _ in range(items.count(old)):
+        position = items.index(old, position + 1)
+        list.__setitem__(items, position, new)
+    del user._input_nodes[old], old.users[user]
+    user._input_nodes[new] = new.users[user] = None
+    return True

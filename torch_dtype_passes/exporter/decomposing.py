@@ -43,12 +43,13 @@ def without_retrace(
     dissolve_grad_regions(draft)
     for node in [node for node in graph.nodes if node.target in ASSERTIONS]:
         graph.erase_node(node)
+    had_writes = draft.has_mutation
     remove_simple_writes(draft)
     if write := next(filter(mutates, all_nodes(draft.root)), None):
         raise NeedsWholeProgram(f"{write.target} writes to an input, or to what has a view")
     decompose_calls(draft, table, whole)
     if keeps_names:
-        _require_certain_names(graph)
+        _require_certain_names(graph, had_writes)
     _name_as_a_trace_does(graph)
     graph.eliminate_dead_code()
     return draft.finish()
@@ -59,19 +60,23 @@ def _base_name(node: fx.Node) -> str:
     return str(getattr(node.target if op is None else op.overloadpacket, "__name__", node.name))
 
 
-def _require_certain_names(graph: fx.Graph) -> None:
-    """A trace numbers `add` of tensors and of sizes together, and makes many of the latter."""
+def _require_certain_names(graph: fx.Graph, had_writes: bool) -> None:
+    """A name has a count in it, and a trace also counts nodes that it does not keep.
+
+    It makes many an `add` of sizes, and makes each view of a written tensor twice.
+    """
     values = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
     sizes = (size for value in values for size in getattr(value, "shape", [value]))
-    if any(isinstance(size, SYMBOLIC) for size in sizes):
-        for node in graph.output_node().all_input_nodes:
-            is_size = isinstance(node.meta.get("val"), SYMBOLIC)
-            if is_size or (
-                node.target is not operator.getitem and hasattr(operator, _base_name(node))
-            ):
-                raise NeedsWholeProgram(
-                    f"the name of the output {node.name!r} would change; output_names= avoids that"
-                )
+    is_dynamic = any(isinstance(size, SYMBOLIC) for size in sizes)
+    for node in graph.output_node().all_input_nodes:
+        is_part = node.target is operator.getitem
+        is_view = is_part or getattr(node.target, "is_view", False)
+        is_size = isinstance(node.meta.get("val"), SYMBOLIC)
+        is_like_a_size = is_size or (not is_part and hasattr(operator, _base_name(node)))
+        if (is_dynamic and is_like_a_size) or (had_writes and is_view):
+            raise NeedsWholeProgram(
+                f"the output {node.name!r} might get another name; output_names= avoids that"
+            )
 
 
 def _name_as_a_trace_does(graph: fx.Graph) -> None:

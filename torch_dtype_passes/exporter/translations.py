@@ -1,14 +1,15 @@
-"""Translations that `export` uses in place of the stock ones, which are wrong or add casts."""
+"""What `export` uses in place of stock translations that are wrong or slow, or add casts."""
 
 # The exporter reads these signatures: `int` or `float` makes an attribute, and `Any` an input.
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset18
+from onnxscript import INT64, opset18
 
 from ..compat.operators import TO_COPY
 from ..onnx.graphs import TO_ONNX, TO_TORCH, DataType
@@ -110,6 +111,39 @@ def _cast_complex(
     return op.Cast(kept, to=TO_ONNX[target.to_real()])
 
 
+# Stock builds each list of sizes from one node a number, for the optimizer to fold again. That is
+# a third of a transformer's nodes.
+
+
+def _sizes(sizes: Sequence[Any]) -> Any:
+    parts = []
+    for is_static, group in itertools.groupby(sizes, lambda size: isinstance(size, int)):
+        if is_static:
+            parts.append(_in_dtype(list(group), DataType.INT64))
+        else:
+            parts += (op.Reshape(_in_dtype(size, DataType.INT64), [-1]) for size in group)
+    if len(parts) > 1:
+        return op.Concat(*parts, axis=0)
+    return parts[0] if parts else _in_dtype([], DataType.INT64)
+
+
+def _view(self: Any, size: Sequence[INT64]) -> Any:
+    return op.Reshape(self, _sizes(size), allowzero=True)
+
+
+def _reshape(self: Any, shape: Sequence[INT64]) -> Any:
+    return op.Reshape(self, _sizes(shape))
+
+
+def _expand(self: Any, size: Sequence[INT64], implicit: bool = False) -> Any:
+    return op.Expand(self, _sizes([1 if isinstance(n, int) and n == -1 else n for n in size]))
+
+
+def _slice(self: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = None) -> Any:
+    bounds = (start, 0), (end, DataType.INT64.max), (dim, 0), (step, 1)
+    return op.Slice(self, *(_sizes([usual if n is None else n]) for n, usual in bounds))
+
+
 def own_translations() -> dict[Any, Callable[..., Any]]:
     quantization = torch.ops.quantized_decomposed
     if not hasattr(quantization, "quantize_per_tensor"):  # Defined only once a program imports it.
@@ -125,6 +159,11 @@ _TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,
     aten.nonzero.default: _nonzero,
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+    aten.reshape.default: _reshape,
+    aten.expand.default: _expand,
+    aten.slice.Tensor: _slice,
     torch.sym_sqrt: _sym_sqrt,
     **dict.fromkeys(
         (aten.any.default, aten.any.dim, aten.any.dims), _truth_reduction(op.ReduceMax)

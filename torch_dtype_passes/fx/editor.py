@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from ..compat.fakes import recorded_like
+from ..compat.graph_modules import replace_in_long_list
 from ..compat.operators import TO_COPY, OpOverload
 from ..reasons import OP_KEY, REASON_KEY, Reason
 from ..rules.schemas import unbind
@@ -54,7 +55,9 @@ class Editor:
 
     def redirect(self, old: fx.Node, new: fx.Node) -> None:
         """Makes every other user of ``old`` use ``new``."""
-        old.replace_all_uses_with(new, lambda user: user is not new)
+        for user in [user for user in old.users if user is not new]:
+            if not replace_in_long_list(user, old, new):
+                user.replace_input_with(old, new)
         self.draft.successors[old] = new
 
     def replace(self, old: fx.Node, new: fx.Node | Sequence[fx.Node]) -> None:
