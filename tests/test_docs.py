@@ -22,10 +22,17 @@ def test_the_examples_on_a_page_run(page, tmp_path):
     assert run_examples(read(page), tmp_path)["tdp"] is tdp
 
 
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", read(page)):
-            assert (page.parent / target).exists(), (page.name, target)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", read(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors_of(target), (page.name, path, anchor)
 
 
 def test_the_api_page_has_every_public_name():
