@@ -93,7 +93,11 @@ def test_diagnostics(tmp_path, capsys):
     assert_same(torch.export.load(next(tmp_path.glob("out/*.pt2"))).module()(X), X.tanh())
 
 
-def test_it_retraces_once(monkeypatch):
+@pytest.mark.parametrize(
+    ("function", "retraces"),
+    [(lambda x: x.var(), 0), (lambda x: (y := x * 2, y[:1].add_(1))[0].var(), 1)],
+)
+def test_it_retraces_at_most_once(function, retraces, monkeypatch):
     calls = []
     original = torch.export.ExportedProgram.run_decompositions
     monkeypatch.setattr(
@@ -101,8 +105,8 @@ def test_it_retraces_once(monkeypatch):
         "run_decompositions",
         lambda *args: calls.append(1) or original(*args),
     )
-    tdp.export(Function(lambda x: x.var()), (X,))
-    assert len(calls) == 1
+    tdp.export(Function(function), (X,))
+    assert len(calls) == retraces
 
 
 @pytest.mark.parametrize("opset", [18, 19, 20, 21, 22, 23, 24, 25])

@@ -105,7 +105,7 @@ def test_a_stream_gets_what_a_file_gets(tmp_path, export_params, as_inputs):
 
 
 def test_a_verification_that_cannot_run_does_not_cost_the_file(tmp_path, monkeypatch, caplog):
-    def fail(*_):
+    def fail(*_, **__):
         assert_runs(tmp_path / "m.onnx")
         raise ImportError("no runtime")
 

@@ -61,6 +61,29 @@ def test_an_exact_rewrite_where_no_dtype_is_wide_enough():
     assert op_types(check_export(torch.relu, ints(-1, 2**60 + 1))) == ["Constant", "Max"]
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (torch.sigmoid, torch.float32),
+        (torch.sigmoid, torch.bfloat16),
+        (lambda x: x.sigmoid().log(), torch.float32),
+        (F.silu, torch.float64),
+        (lambda x: F.glu(torch.cat([x, x])), torch.float64),
+    ],
+)
+def test_a_sigmoid_keeps_its_tail(function, dtype):
+    x = torch.tensor([-torch.inf, -1e3, -80, -42, -16, -8, 0, 3, torch.inf, torch.nan], dtype=dtype)
+    (got,) = tdp.export(Function(function), (x,), target="onnxruntime-cpu")(x)
+    torch.testing.assert_close(
+        got, function(x), rtol=4 * torch.finfo(dtype).eps, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_gate_keeps_its_sigmoid(dtype):
+    assert "Sigmoid" in op_types(check_export(F.silu, randn(8, dtype=dtype)))
+
+
 def test_without_an_exact_way_the_error_names_the_opt_in():
     model = nn.Sequential(Function(torch.neg), nn.Conv2d(3, 4, 3).double()).eval()
     args = (randn(1, 3, 5, 5, dtype=torch.float64),)

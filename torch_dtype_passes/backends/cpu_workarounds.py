@@ -84,6 +84,24 @@ def overflow_to_infinity(cast: ir.Node) -> None:
     cast.metadata_props[MENDED_KEY] = "1"
 
 
+def keep_sigmoid_tail(sigmoid: ir.Node) -> None:
+    """Its kernel is off by up to 3e-7: half of the result at -16, and all of it below -18.
+
+    That is lost in a gate's product, so a gate keeps the op, which onnxruntime fuses.
+    """
+    if operand(sigmoid).dtype == DataType.FLOAT and not _is_only_a_factor(sigmoid.outputs[0]):
+        apply_rewrite(
+            sigmoid, lambda op, x: op("Reciprocal", op("Add", op("Exp", op("Neg", x)), 1))
+        )
+
+
+def _is_only_a_factor(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(
+        _is_only_a_factor(reader.outputs[0]) if is_op(reader, "Cast") else is_op(reader, "Mul")
+        for reader in value.consumers()
+    )
+
+
 def mend_fourier_transform(node: ir.Node) -> None:
     dtype = operand(node).dtype
     if dtype == DataType.FLOAT and not _is_power_of_two(_transform_length(node)):

@@ -40,6 +40,7 @@ class OnnxruntimeCpu(Backend):
             "DFT": cpu_workarounds.mend_fourier_transform,
             "MatMul": cpu_workarounds.hide_batch_transposes,
             "ReduceSum": cpu_workarounds.sum_exactly,
+            "Sigmoid": cpu_workarounds.keep_sigmoid_tail,
             "STFT": cpu_workarounds.mend_fourier_transform,
         }
     )

@@ -55,6 +55,17 @@ def mish(x: Tensor) -> Tensor:
     return x * x.exp().log1p().tanh()
 
 
+@decomposes(aten.silu, dtypes=DOUBLE)
+def silu(x: Tensor) -> Tensor:
+    return x * x.sigmoid()
+
+
+@decomposes(aten.glu, dtypes=DOUBLE)
+def glu(x: Tensor, dim: int) -> Tensor:
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
 @decomposes(aten.leaky_relu, dtypes=DOUBLE)
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
     return torch.where(x > 0, x, x * slope)

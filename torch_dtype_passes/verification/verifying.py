@@ -85,7 +85,9 @@ def verify(
     count = failed = 0
     with file_of(onnx_program, graph) if runner else contextlib.nullcontext("") as path:
         for case in read_cases(model, given, is_lowered):
-            steps.step(f"Running the graph, eager and a high-precision reference on {case.name}")
+            steps.step(
+                f"Running {case.name} in eager, in high precision and with true half rounding"
+            )
             try:
                 trial = judge.trial(case)
             except RunError as error:
