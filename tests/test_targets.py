@@ -84,6 +84,13 @@ def test_a_gate_keeps_its_sigmoid(dtype):
     assert "Sigmoid" in op_types(check_export(F.silu, randn(8, dtype=dtype)))
 
 
+def test_circular_padding_of_an_empty_batch():
+    shapes = (({2: torch.export.Dim.DYNAMIC},),)
+    pad = Function(lambda x: F.pad(x, (0, 1), "circular"))
+    program = check_export(pad, randn(0, 3, 3), dynamic_shapes=shapes)
+    assert program(randn(0, 3, 5))[0].shape == (0, 3, 6)
+
+
 def test_without_an_exact_way_the_error_names_the_opt_in():
     model = nn.Sequential(Function(torch.neg), nn.Conv2d(3, 4, 3).double()).eval()
     args = (randn(1, 3, 5, 5, dtype=torch.float64),)

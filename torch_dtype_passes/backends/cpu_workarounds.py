@@ -84,6 +84,12 @@ def overflow_to_infinity(cast: ir.Node) -> None:
     cast.metadata_props[MENDED_KEY] = "1"
 
 
+def pad_nothing_plainly(pad: ir.Node) -> None:
+    """It fails to wrap a tensor without elements, for which every mode gives the same result."""
+    if any(size == 0 for size in operand(pad).shape or ()):
+        pad.attributes.pop("mode", None)
+
+
 def keep_sigmoid_tail(sigmoid: ir.Node) -> None:
     """Its kernel is off by up to 3e-7: half of the result at -16, and all of it below -18.
 
