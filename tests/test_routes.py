@@ -127,3 +127,14 @@ def test_an_output_keeps_the_name_that_the_retrace_gives_it():
     program = exported(lambda x: x.flatten() + 1, *args, dynamic_shapes=first_axis_dynamic(args))
     assert routes.direct(program) is None
     check_routes(program, args, (randn(5, 4),), output_names=["y"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.abs().multinomial(2),
+        lambda x: (x.topk(2).indices, x.max(0).indices, *x.split(1)[::-1]),
+    ],
+)
+def test_unused_results_count_in_an_output_name(function):
+    check_routes(exported(function, randn(3, 4)))

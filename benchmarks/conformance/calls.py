@@ -168,7 +168,7 @@ def _dynamic(rng, op):
     call = _sampled(rng, op)
     size = rng.choice([n for tensor in call.tensors for n in tensor.shape if n > 1])
     others = [1, size - 1] if WRITING.search(op.name) else [1, size - 1, size + 1, 2 * size + 1]
-    picks = torch.arange(rng.choice(others)) % size
+    picks = (torch.arange(rng.choice(others)) % size).sort().values  # Sorted operands stay so.
 
     def resized(tensor):
         for axis in (axis for axis, n in enumerate(tensor.shape) if n == size):

@@ -35,8 +35,14 @@ def test_a_write_that_nothing_else_sees_becomes_functional():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.relu_(), lambda x: x.sin()[0].relu_(), lambda x: ((y := x.sin()).t(), y.relu_())],
-    ids=["an input", "a view", "what has a view"],
+    [
+        lambda x: x.relu_(),
+        lambda x: x.sin()[0].relu_(),
+        lambda x: ((y := x.sin()).t(), y.relu_()),
+        lambda x: x.half().sin().mul_(x),
+        lambda x: x.sin().lt_(0),
+    ],
+    ids=["an input", "a view", "what has a view", "a wider operand", "a comparison"],
 )
 def test_any_other_write_stays(function):
     assert after(remove_simple_writes, function) == after(lambda draft: None, function)

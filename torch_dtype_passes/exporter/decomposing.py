@@ -82,8 +82,17 @@ def _require_certain_names(graph: fx.Graph, had_writes: bool) -> None:
 def _name_as_a_trace_does(graph: fx.Graph) -> None:
     """An ONNX output has the name of its node, and users fetch it by that."""
     names = fx.Graph()
+
+    def take(wanted: str) -> str:
+        return names.create_node("placeholder", wanted, name=wanted).name
+
+    parts: dict[tuple[Any, ...], str] = {}  # A trace names each result at once, used or not.
     for node in graph.nodes:
-        if node.op != "output":
-            wanted = node.name if node.op == "placeholder" else _base_name(node)
-            name = names.create_node("placeholder", wanted, name=wanted).name
-            node.name = node.name if node.op == "placeholder" else name
+        if node.op == "placeholder":
+            take(node.name)
+        elif node.target is operator.getitem and node.args in parts:
+            node.name = parts.pop(node.args)
+        elif node.op != "output":
+            node.name = take(_base_name(node))
+            if isinstance(results := node.meta.get("val"), list | tuple):
+                parts |= {(node, index): take("getitem") for index in range(len(results))}

@@ -15,6 +15,7 @@ from ..decompositions.registry import decompositions_with
 from ..fx.grad_regions import dissolve_grad_regions
 from ..fx.nodes import dtype_of, op_of, value_of
 from ..fx.passes.promote import Policy, promote
+from ..fx.passes.remove_simple_writes import remove_simple_writes
 from ..fx.passes.resolve_autocast import resolve_autocast
 from ..fx.passes.simplify_casts import simplify_casts
 from ..fx.passes.skip_idle_dropout import skip_idle_dropout
@@ -52,6 +53,7 @@ def prepared(
     draft = ProgramDraft(exported)
     resolve_autocast(draft)
     skip_idle_dropout(draft)
+    remove_simple_writes(draft)
     if draft.has_mutation:
         with autocast_disabled():
             draft = ProgramDraft(draft.finish().run_decompositions({}))

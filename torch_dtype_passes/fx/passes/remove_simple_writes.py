@@ -3,18 +3,18 @@
     y = conv(x)                         y = conv(x)
     z = relu_(y)                ->      z = relu(y)
 
-That is so if an op made the tensor, and no view of it was taken before the write.
-
-Precondition: the graph is promoted, so the op's result has the dtype that it writes.
+That is so if an op made the tensor, and no view of it was taken before the write. The functional
+op must also give the dtype that was written, as it always does in a promoted graph.
 """
 
 import torch
 from torch import fx
 
-from ...rules.schemas import functional_form, parameters, written_arguments
+from ...compat.fakes import run_fake
+from ...rules.schemas import functional_form, parameters, unbind, written_arguments
 from ..aliasing import may_return_a_view
 from ..draft import Draft
-from ..nodes import all_nodes, arguments_of, mutates, op_of
+from ..nodes import all_nodes, arguments_of, dtype_of, mutates, op_of, values_of
 from ..rewriter import Rewriter
 
 # These change a shape, or have a functional form that means something else.
@@ -36,6 +36,8 @@ def remove_simple_writes(draft: Draft) -> None:
             continue
         earlier = [user for user in tensor.users if position[user] < position[node]]
         if tensor.op != "call_function" or any(map(_may_share_memory, (tensor, *earlier))):
+            continue
+        if run_fake(functional, *unbind(functional, values_of(arguments))).dtype != dtype_of(node):
             continue
         rewriter.set_arguments(node, functional, arguments)
         for user in [user for user in tensor.users if position[user] > position[node]]:
