@@ -138,3 +138,12 @@ def test_an_output_keeps_the_name_that_the_retrace_gives_it():
 )
 def test_unused_results_count_in_an_output_name(function):
     check_routes(exported(function, randn(3, 4)))
+
+
+def test_a_copy_is_not_taken_for_its_operand():
+    check_routes(exported(lambda x: x.to(x.dtype, copy=True), randn(3, 4)))
+
+
+def test_a_write_that_a_trace_knows_by_another_name():
+    program = exported(lambda x: x.sin().true_divide_(3), torch.randn(3))
+    assert tdp.export(program).model.graph.outputs[0].name == "div"

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from ..compat import onnx_exporter
-from ..compat.operators import ASSERTIONS
+from ..compat.operators import ASSERTIONS, OpOverload, is_composite
 from ..compat.single_calls import NeedsWholeProgram
 from ..fx.grad_regions import dissolve_grad_regions
 from ..fx.nodes import SYMBOLIC, all_nodes, mutates, op_of
@@ -43,13 +43,13 @@ def without_retrace(
     dissolve_grad_regions(draft)
     for node in [node for node in graph.nodes if node.target in ASSERTIONS]:
         graph.erase_node(node)
-    had_writes = draft.has_mutation
+    writes = [op for node in graph.nodes if mutates(node) and (op := op_of(node))]
     remove_simple_writes(draft)
     if write := next(filter(mutates, all_nodes(draft.root)), None):
         raise NeedsWholeProgram(f"{write.target} writes to an input, or to what has a view")
     decompose_calls(draft, table, whole)
     if keeps_names:
-        _require_certain_names(graph, had_writes)
+        _require_certain_names(graph, writes)
     _name_as_a_trace_does(graph)
     graph.eliminate_dead_code()
     return draft.finish()
@@ -60,11 +60,13 @@ def _base_name(node: fx.Node) -> str:
     return str(getattr(node.target if op is None else op.overloadpacket, "__name__", node.name))
 
 
-def _require_certain_names(graph: fx.Graph, had_writes: bool) -> None:
+def _require_certain_names(graph: fx.Graph, writes: list[OpOverload]) -> None:
     """A name has a count in it, and a trace also counts nodes that it does not keep.
 
     It makes many an `add` of sizes, and makes each view of a written tensor twice.
     """
+    if alias := next(filter(is_composite, writes), None):  # `true_divide_` is traced as `div`.
+        raise NeedsWholeProgram(f"{alias} might get another name; output_names= avoids that")
     values = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
     sizes = (size for value in values for size in getattr(value, "shape", [value]))
     is_dynamic = any(isinstance(size, SYMBOLIC) for size in sizes)
@@ -73,7 +75,7 @@ def _require_certain_names(graph: fx.Graph, had_writes: bool) -> None:
         is_view = is_part or getattr(node.target, "is_view", False)
         is_size = isinstance(node.meta.get("val"), SYMBOLIC)
         is_like_a_size = is_size or (not is_part and hasattr(operator, _base_name(node)))
-        if (is_dynamic and is_like_a_size) or (had_writes and is_view):
+        if (is_dynamic and is_like_a_size) or (writes and is_view):
             raise NeedsWholeProgram(
                 f"the output {node.name!r} might get another name; output_names= avoids that"
             )

@@ -54,7 +54,7 @@ class Expander:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             target = node.target
             if target in CASTS:
-                if dtype_of(args[0]) == dtype_of(node):
+                if target is not TO_COPY and dtype_of(args[0]) == dtype_of(node):
                     copies[node] = args[0]
                     continue
                 target, args, kwargs = TO_COPY, args[:1], {"dtype": dtype_of(node)}
