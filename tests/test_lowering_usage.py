@@ -6,7 +6,15 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, casts, exported, first_axis_dynamic, op_types, operand_dtypes
+from helpers import (
+    OLDEST_TORCH,
+    Function,
+    casts,
+    exported,
+    first_axis_dynamic,
+    op_types,
+    operand_dtypes,
+)
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -38,7 +46,12 @@ def test_the_search_meets_a_metric_that_is_not_smooth():
     assert tdp.verify(model, program, x, metric=changed).outputs[-1].limit == 0.02
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+MISSHAPEN_STATES = pytest.mark.xfail(
+    OLDEST_TORCH, raises=tdp.DtypeError, reason="torch 2.9 captures its states with a wrong shape."
+)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(nn.LSTM, marks=MISSHAPEN_STATES), nn.GRU])
 def test_a_recurrent_layer_is_lowered(kind):
     model, x = nn.Sequential(kind(8, 8, 2, bidirectional=True)).eval(), torch.randn(5, 2, 8)
     program = tdp.export(tdp.lower_precision(model, HALF, [x]))

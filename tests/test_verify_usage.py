@@ -81,6 +81,12 @@ def test_a_sample_that_does_not_fit_shows_the_expected_call(as_program, sample):
         )
 
 
+def test_a_sample_that_only_the_graph_does_not_take_is_named():
+    program = tdp.export(model := Encoder(), (IDS, MASK))
+    with pytest.raises(ValueError, match=r"sample 1 do not fit.*'input_ids' is int64\[1,3\]"):
+        tdp.verify(model, program, samples=[FORMS[0], (IDS[:, :2], MASK[:, :2])])
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -23,6 +23,7 @@ from ..fx.promoting import promoted_draft, run_passes
 from ..onnx.graphs import TO_ONNX
 from ..origin import Origin
 from ..rules.lattice import name_of
+from ..rules.schemas import aten
 from .decomposing import decomposed
 from .translations import COMPLEX_TRANSLATIONS, own_translations
 
@@ -45,6 +46,7 @@ def translate(
     The first run sees ops as the user wrote them. The second sees what the exporter's
     decompositions made of the rest, and applies ours that would only have slowed those down.
     """
+    _require_true_lstm_states(exported)
     registry = onnx_exporter.onnx_registry(
         opset, own_translations() | dict(translations), COMPLEX_TRANSLATIONS
     )
@@ -66,6 +68,18 @@ def translate(
     _require_onnx_dtypes(final)
     with _explaining_failures(final):
         return onnx_exporter.translate_to_onnx(final, registry)
+
+
+def _require_true_lstm_states(program: ExportedProgram) -> None:
+    """A wrong size may be a constant in later ops by now, so it cannot be mended."""
+    for node in all_nodes(program.graph_module):
+        is_lstm = node.target is aten.lstm.input and node.meta["val"][1].dim() != 3
+        if is_lstm and any(part.args[1] != 0 and part.users for part in node.users):
+            raise DtypeError.at(
+                origin_of(node),
+                f"torch {torch.__version__} captured its final states with a wrong shape",
+                "Capture it with a newer torch, or with a batch of one",
+            )
 
 
 def _require_onnx_dtypes(program: ExportedProgram) -> None:

@@ -23,6 +23,7 @@ from .cases import Case, positions_in_onnx
 from .choices import Choices
 from .limits import Comparison, Expected, compare, compare_by
 from .measure import Metric, as_real, by_metric
+from .samples import misfit
 from .sketches import Sketch, sketch
 
 
@@ -69,7 +70,12 @@ class Judge:
             seen[probe] = sketch(value, probe.dtype)
             choices.note(probe, value)
 
-        results = self.runner.watch(case.feeds(self.runner.inputs, self.source), observe)
+        feeds = case.feeds(self.runner.inputs, self.source)
+        try:
+            self.runner.check_inputs(feeds)
+        except InputError as error:  # A module takes more than its graph does.
+            raise misfit(case.model, case.name, str(error)) from error
+        results = self.runner.watch(feeds, observe)
         return results, {probe: seen[probe] for probe in self.runner.probes if probe in seen}
 
     def trial(self, case: Case) -> Trial:
