@@ -345,6 +345,19 @@ def test_ops_that_stock_cannot_lower(dtype):
     check_export(unlowered, x, torch.tensor([3, -0.0, 2, -4, 7]).to(dtype))
 
 
+def test_ldexp_of_integers_under_another_default_dtype_is_refused():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(tdp.DtypeError, match=r"ldexp.*default dtype"):
+            tdp.export(Function(torch.ldexp), (ints(3), ints(2)))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_cosine_similarity_normalizes_each_operand_in_its_own_dtype():
+    check_export(torch.cosine_similarity, torch.randn(50, 2), randn(50, 2), target="onnx")
+
+
 def test_ldexp_does_not_overflow_in_its_power_of_two():
     args = half(2**-10), ints(20)  # Eager itself does on torch 2.9.
     program = tdp.export(Function(torch.ldexp), args, target="onnxruntime-cpu")

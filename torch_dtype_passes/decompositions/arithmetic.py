@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules.lattice import FLOATS, INTEGERS, convert_number
+from ..rules.lattice import FLOATS, INTEGERS, INTEGRAL, convert_number
 from ..rules.schemas import aten
-from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, as_tensors, decomposes
+from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, as_tensors, decomposes, mends
 
 _NUMERIC = FLOATS | INTEGERS
 
@@ -100,6 +100,11 @@ def addr(x: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> T
 @decomposes(aten.ldexp, dtypes=FLOATS)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return x * torch.pow(as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0, exponent)
+
+
+@mends(aten.ldexp, dtypes=INTEGRAL)  # Its rule leaves integers only under such a default.
+def ldexp_of_integers(*_: Any) -> Tensor:
+    raise NotImplementedError("torch.export records float32 where eager gives the default dtype")
 
 
 @decomposes(aten.sgn)

@@ -165,7 +165,7 @@ _ROWS: list[tuple[Rule, str]] = [
         Rule(_XY, results=("real",), hazard="overflow", variant=variants.vector_norm),
         "norm linalg_vector_norm linalg__powsum dist",
     ),
-    (Rule(("x1", "x2")), "cosine_similarity"),
+    (Rule(("x1", "x2"), variant=variants.cosine_similarity), "cosine_similarity"),
     (
         Rule(("x1", "x2"), "int_to_float", ("real",), variant=variants.pairwise_distance),
         "pairwise_distance",

@@ -28,8 +28,17 @@ def scaled_term(rule: Rule, arguments: Arguments) -> Rule:
 
 def ldexp(rule: Rule, arguments: Arguments) -> Rule:
     """Eager rounds the power of two to a float exponent's own dtype before it multiplies."""
-    exponent = arguments["other"]
-    return replace(rule, promotion="none", hazard=None) if exponent.is_floating_point() else rule
+    takes_the_default = not arguments["self"].is_floating_point()
+    is_misrecorded = takes_the_default and torch.get_default_dtype() != torch.float32
+    stays_as_given = arguments["other"].is_floating_point() or is_misrecorded
+    return replace(rule, promotion="none", hazard=None) if stays_as_given else rule
+
+
+def cosine_similarity(rule: Rule, arguments: Arguments) -> Rule:
+    """Eager normalizes each float operand in its own dtype."""
+    first, second = (arguments[name].dtype for name in rule.operands)
+    are_two_floats = first != second and first.is_floating_point and second.is_floating_point
+    return replace(rule, promotion="none") if are_two_floats else rule
 
 
 def lerp(rule: Rule, arguments: Arguments) -> Rule:
