@@ -51,15 +51,15 @@ def test_any_other_write_stays(function):
 def test_an_idle_dropout_is_skipped_only_before_a_write():
     def function(x):
         y = x.sin()
-        same = F.dropout(y, training=False)
-        y.neg_()
-        return F.dropout(same, training=False)
+        before = F.dropout(y, training=False).cos()
+        return before, F.dropout(y.neg_(), training=False)
 
     assert after(skip_idle_dropout, function) == lines("""
         %0 float32 = sin(a)
-        %1 float32 = neg_(%0)
-        %2 float32 = dropout(%0, 0.5, False)
-        return %2""")
+        %1 float32 = cos(%0)
+        %2 float32 = neg_(%0)
+        %3 float32 = dropout(%2, 0.5, False)
+        return %1, %3""")
 
 
 def test_a_no_grad_region_is_dissolved():

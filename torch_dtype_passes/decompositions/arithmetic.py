@@ -102,7 +102,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return x * torch.pow(as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0, exponent)
 
 
-@mends(aten.ldexp, dtypes=INTEGRAL)  # Its rule leaves integers only under such a default.
+@mends(aten.ldexp, dtypes=INTEGRAL)  # They stay integers unless the default dtype is float32.
 def ldexp_of_integers(*_: Any) -> Tensor:
     raise NotImplementedError("torch.export records float32 where eager gives the default dtype")
 

@@ -11,7 +11,7 @@ from torch import fx
 from ..compat.operators import is_composite
 from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
-from ..fx.nodes import arguments_of, dtype_of, op_of, value_of
+from ..fx.nodes import arguments_of, dtype_of, op_of, packet_of, value_of
 from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.rewriter import Rewriter
 from ..rules.lattice import FLOATS, HALVES, convert_number
@@ -139,8 +139,7 @@ def _may_be_upcast(node: fx.Node) -> bool:
     if op is None:
         # One result of a region, or of an op that the exporter may decompose.
         return any(
-            source.target not in RULES
-            or getattr(source.target, "overloadpacket", None) in _ADAPTIVE_POOLS
+            source.target not in RULES or packet_of(source) in _ADAPTIVE_POOLS
             for source in node.all_input_nodes
         )
     if op not in RULES:  # The exporter may decompose it into anything.

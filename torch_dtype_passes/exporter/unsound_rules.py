@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..fx.nodes import arguments_of, dtype_of, op_of, value_of
+from ..fx.nodes import arguments_of, dtype_of, op_of, packet_of, value_of
 from ..fx.rewriter import Rewriter
 from ..rules.schemas import aten, functional_form, written_arguments
 
@@ -88,7 +88,7 @@ def keep_reshapes_around_matmul(node: fx.Node, rewriter: Rewriter) -> None:
             is_sound = flat_b == b and len(b) == 2
             if not is_sound and _product_shape(flat_a, flat_b) in wanted - {None}:
                 for user in [
-                    u for u in _reshapes_after(node) if _packet(u.args[0]) not in _RESHAPES
+                    u for u in _reshapes_after(node) if packet_of(u.args[0]) not in _RESHAPES
                 ]:
                     _hide_input(user, rewriter)
                 return
@@ -102,26 +102,22 @@ def _hide_input(reshape: fx.Node, rewriter: Rewriter) -> None:
     )
 
 
-def _packet(node: Any) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _static_shape(node: Any) -> tuple[int, ...] | None:
     shape = tuple(value_of(node).shape)
     return shape if all(type(size) is int for size in shape) else None
 
 
 def _reshaped_from(node: Any) -> Iterator[fx.Node]:
-    while _packet(node) in _RESHAPES | _COPIES:
-        is_reshape, node = _packet(node) in _RESHAPES, node.args[0]
+    while packet_of(node) in _RESHAPES | _COPIES:
+        is_reshape, node = packet_of(node) in _RESHAPES, node.args[0]
         if is_reshape:
             yield node
 
 
 def _reshapes_after(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
-        if _packet(user) in _RESHAPES | _COPIES and user.args[0] is node:
-            yield from [user] if _packet(user) in _RESHAPES else ()
+        if packet_of(user) in _RESHAPES | _COPIES and user.args[0] is node:
+            yield from [user] if packet_of(user) in _RESHAPES else ()
             yield from _reshapes_after(user)
 
 

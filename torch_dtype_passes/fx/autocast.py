@@ -35,6 +35,13 @@ def current_state() -> State:
     return {d: torch.get_autocast_dtype(d) for d in DEVICES if torch.is_autocast_enabled(d)}
 
 
+def state_of_region(
+    device: str, dtype: Any = None, enabled: bool = True, _cache: Any = None
+) -> dict[str, torch.dtype | None]:
+    """From the arguments of ``torch.autocast``."""
+    return {device: (dtype or torch.get_autocast_dtype(device)) if enabled else None}
+
+
 def note_current_state(root: torch.nn.Module) -> None:
     """For a graph that was just captured: autocast around a capture leaves no region in it."""
     if state := current_state():

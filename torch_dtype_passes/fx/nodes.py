@@ -32,6 +32,11 @@ def op_of(node: fx.Node) -> OpOverload | None:
     return node.target if isinstance(node.target, OpOverload) else None
 
 
+def packet_of(node: Any) -> Any:
+    """``aten.add`` for any of its overloads; None for a node that is no op."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """The arguments of an operator's node, by name."""
     assert isinstance(node.target, OpOverload)

@@ -79,9 +79,8 @@ class ProvenRule:
     name: str
     root: str  # The op at the root of its pattern.
     holds: Callable[[ir.Node, MatchResult], bool] = lambda *_: True
-    may_try: Callable[[ir.Node], bool] = lambda _: (
-        True
-    )  # For a rule that crashes where it is wrong.
+    # For a rule that crashes where it is wrong.
+    may_try: Callable[[ir.Node], bool] = lambda _: True
     opset: int = 0  # The first that has the op which it makes.
     module: str = "common"
 

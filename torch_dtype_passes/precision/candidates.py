@@ -11,7 +11,7 @@ from torch import fx
 from ..compat.operators import OpOverload
 from ..compat.symbols import example_size
 from ..compat.trees import tree_leaves
-from ..fx.nodes import all_nodes, arguments_of, op_of, value_of, values_of
+from ..fx.nodes import all_nodes, arguments_of, op_of, packet_of, value_of, values_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.plan import Plan, plan_call
 from ..rules.rule import Rule
@@ -63,7 +63,7 @@ def _product(sizes: Iterable[Any]) -> int:
 def _multiplications(node: fx.Node) -> float:
     """At the example sizes."""
     given, result = values_of(arguments_of(node)), tree_leaves(value_of(node))[0]
-    packet, name = getattr(node.target, "overloadpacket", None), str(node.target)
+    packet, name = packet_of(node), str(node.target)
     if packet is aten.scaled_dot_product_attention:
         query, key, value = (given[part].shape for part in ("query", "key", "value"))
         return _product([*query[:-1], key[-2], query[-1] + value[-1]])

@@ -175,10 +175,7 @@ def estimate_harm(
             for o in outputs
         ]
         torch.autograd.backward(outputs, directions)
-    except (
-        AssertionError,
-        RuntimeError,
-    ):  # An op has no derivative; each node's own error has to do.
+    except (AssertionError, RuntimeError):  # An op has no derivative, so local errors must do.
         return attribution.local
     return {
         node: harm + 1e-3 * attribution.local[node] for node, harm in attribution.weighted.items()

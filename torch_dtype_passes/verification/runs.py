@@ -16,7 +16,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_leaves, tree_map
-from ..fx.autocast import STATE_KEY, State, autocast_device, entering, recorded_autocast
+from ..fx.autocast import (
+    STATE_KEY,
+    State,
+    autocast_device,
+    entering,
+    recorded_autocast,
+    state_of_region,
+)
 from ..fx.grad_regions import GRAD_MODE
 from ..fx.nodes import dtype_of, is_cast, op_of, subgraphs
 from ..rules.lattice import FLOATS, HALVES
@@ -122,7 +129,10 @@ def _walk(
             values[node] = [operator.attrgetter(node.target)(module)] * len(ways)
         elif node.target in (_AUTOCAST, GRAD_MODE):
             args, body = operands[0][0], 4 if node.target is _AUTOCAST else 1
-            inside = {**autocast, **(_entered(*args[:3]) if node.target is _AUTOCAST else {})}
+            inside = {
+                **autocast,
+                **(state_of_region(*args[:3]) if node.target is _AUTOCAST else {}),
+            }
             given = zip(*(own[body + 1 :] for own, _ in operands), strict=True)
             values[node] = _walk(args[body], given, ways, inside, step)
         else:
@@ -131,10 +141,6 @@ def _walk(
         for finished in (source for source in (node, *node.all_input_nodes) if not readers[source]):
             del values[finished]
     return [operands_of(nodes[-1], way)[0][0] for way in range(len(ways))]
-
-
-def _entered(device: str, dtype: torch.dtype | None, enabled: bool) -> State:
-    return {device: (dtype or torch.get_autocast_dtype(device)) if enabled else None}
 
 
 def _autocast_around(module: fx.GraphModule) -> State:

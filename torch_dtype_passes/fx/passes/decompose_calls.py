@@ -20,7 +20,7 @@ from ...compat.trees import tree_leaves
 from ...rules.schemas import aten, unbind
 from ..draft import Draft
 from ..expansion import Expander
-from ..nodes import SYMBOLIC, arguments_of, op_of
+from ..nodes import SYMBOLIC, arguments_of, op_of, packet_of
 from ..rewriter import Rewriter
 
 # They read memory by its layout, which a single call's stand-in operands do not have in full.
@@ -76,7 +76,7 @@ def _call(op: OpOverload, arguments: dict[str, Any]) -> Any:
 def _require_plain(node: fx.Node) -> None:
     if node.op in ("get_attr", "call_module"):
         raise NeedsWholeProgram("the program has a subgraph")
-    if getattr(node.target, "overloadpacket", None) in _BY_LAYOUT:
+    if packet_of(node) in _BY_LAYOUT:
         raise NeedsWholeProgram(f"{node.target} goes by the layout in memory")
     for value in tree_leaves(node.meta.get("val")):
         numbers = value.shape if isinstance(value, torch.Tensor) else [value]

@@ -33,6 +33,7 @@ from ..autocast import (
     entering,
     is_eligible,
     recorded_autocast,
+    state_of_region,
 )
 from ..draft import Draft
 from ..expansion import Expander
@@ -68,10 +69,12 @@ def _dissolve_regions(draft: Draft, module: Any, outer: State) -> None:
         state = {**node.meta.get(STATE_KEY, {}), **states[-1]}
         if node.target is _REGION:
             *options, body = node.args[:5]
-            _dissolve_regions(draft, getattr(module, body.target), state | _entered(*options))
+            _dissolve_regions(
+                draft, getattr(module, body.target), state | state_of_region(*options)
+            )
             rewriter.inline_subgraph(module, node, body, node.args[5:])
         elif node.target is ENTER_AUTOCAST:  # `make_fx` and Dynamo record calls, not regions.
-            states.append(state | _entered(*node.args))
+            states.append(state | state_of_region(*node.args))
             node.args = (*node.args[:2], False, *node.args[3:])
         elif node.target is EXIT_AUTOCAST:
             states.pop()
@@ -79,12 +82,6 @@ def _dissolve_regions(draft: Draft, module: Any, outer: State) -> None:
             node.meta.update({STATE_KEY: state} if state else {})
             for subgraph in subgraphs(module, node):
                 _dissolve_regions(draft, subgraph, state)
-
-
-def _entered(
-    device: str, dtype: Any = None, enabled: bool = True, _cache: Any = None
-) -> dict[str, Any]:
-    return {device: (dtype or torch.get_autocast_dtype(device)) if enabled else None}
 
 
 def _surrounding_state(draft: Draft) -> State:

@@ -1,8 +1,10 @@
 """A dropout that is off returns its very operand, but a trace makes it a copy that misses writes.
 
-y = dropout(x, train=False)         x.neg_()
-x.neg_()                    ->      return x
-return y
+    y = dropout(x, train=False)         x.neg_()
+    x.neg_()                    ->      return x
+    return y
+
+Any other dropout stays.
 """
 
 from torch import fx

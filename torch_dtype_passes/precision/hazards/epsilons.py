@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torch import fx
 
+from ...fx.nodes import packet_of
 from ...rules.schemas import aten
-from .scene import BOUNDED, LOGARITHMS, Scene, float_operands, packet_of
+from .scene import BOUNDED, LOGARITHMS, Scene, float_operands
 
 _SHIFTS = {aten.add, aten.clamp, aten.clamp_min, aten.clip, aten.maximum}
 _MAGNITUDES = {aten.mean, aten.sum, aten.pow, aten.square, aten.abs, aten.sqrt}

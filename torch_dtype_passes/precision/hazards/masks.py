@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from ...fx.nodes import op_of
+from ...fx.nodes import op_of, packet_of
 from ...rules.schemas import CASTS, aten
 from ..ranges import ATTENTION
-from .scene import SOFTMAXES, Scene, is_float, moves_values, packet_of
+from .scene import SOFTMAXES, Scene, is_float, moves_values
 
 _SUMS = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
 # A hand-written softmax has an exponential.

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from torch import fx
 
+from ...fx.nodes import packet_of
 from ...rules.schemas import aten
-from .scene import BOUNDED, NORMS, Scene, float_operands, packet_of, source_of
+from .scene import BOUNDED, NORMS, Scene, float_operands, source_of
 
 _PERIODIC = {aten.sin, aten.cos, aten.tan, aten.remainder, aten.fmod, aten.frac, aten.polar}
 _SEVERAL_TURNS = 4 * math.pi

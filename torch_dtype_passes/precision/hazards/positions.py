@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
-from ...fx.nodes import dtype_of
+from ...fx.nodes import dtype_of, packet_of
 from ...rules.schemas import CASTS, aten
-from .scene import BOUNDED, Scene, packet_of
+from .scene import BOUNDED, Scene
 
 _INDICES = (torch.int32, torch.int64)
 

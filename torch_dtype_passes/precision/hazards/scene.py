@@ -81,10 +81,6 @@ class Scene:
                 yield abs(value)
 
 
-def packet_of(node: fx.Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def float_operands(node: fx.Node) -> list[fx.Node]:
     return [operand for operand in node.all_input_nodes if is_float(operand)]
 

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ...compat.symbols import expression
-from ...fx.nodes import arguments_of, subgraphs, value_of
+from ...fx.nodes import arguments_of, packet_of, subgraphs, value_of
 from ...rules.schemas import aten
 from ..candidates import PRODUCTS
 from .scene import (
@@ -17,7 +17,6 @@ from .scene import (
     Scene,
     float_operands,
     is_float,
-    packet_of,
     source_of,
 )
 
