@@ -354,6 +354,11 @@ def test_ldexp_of_integers_under_another_default_dtype_is_refused():
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3)])
+def test_a_norm_over_everything_keeps_its_dims(shape):
+    check_export(lambda x: torch.linalg.vector_norm(x, keepdim=True), torch.randn(shape))
+
+
 def test_cosine_similarity_normalizes_each_operand_in_its_own_dtype():
     check_export(torch.cosine_similarity, torch.randn(50, 2), randn(50, 2), target="onnx")
 

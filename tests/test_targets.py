@@ -80,8 +80,15 @@ def test_a_sigmoid_keeps_its_tail(function, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_a_gate_keeps_its_sigmoid(dtype):
-    assert "Sigmoid" in op_types(check_export(F.silu, randn(8, dtype=dtype)))
+def test_a_gate_inside_a_model_keeps_its_sigmoid(dtype):
+    model = nn.Sequential(nn.SiLU(), nn.Linear(8, 2)).to(dtype).eval()
+    assert "Sigmoid" in op_types(check_export(model, randn(8, dtype=dtype)))
+
+
+def test_a_gate_that_is_returned_keeps_its_tail():
+    x = torch.tensor([-42.0, -16, -6.5, 3])
+    (got,) = tdp.export(Function(F.silu), (x,), target="onnxruntime-cpu")(x)
+    torch.testing.assert_close(got, F.silu(x), rtol=1e-6, atol=0)
 
 
 def test_circular_padding_of_an_empty_batch():

@@ -104,6 +104,11 @@ def test_the_default_target_builds_too(function, x):
     check_builds(function, x, target="onnx")
 
 
+def test_a_float64_dropout_builds_as_stocks_does():
+    program = tdp.export(Function(F.dropout), (randn(4, dtype=torch.float64),))
+    assert build_error(program.model_proto) is None
+
+
 def test_an_op_over_a_sequence_is_refused():
     with pytest.raises(tdp.DtypeError, match="Sequence"):
         tdp.export(Function(torch.atleast_2d), (randn(2), randn(3)), target="tensorrt")

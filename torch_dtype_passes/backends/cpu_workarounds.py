@@ -93,19 +93,25 @@ def pad_nothing_plainly(pad: ir.Node) -> None:
 def keep_sigmoid_tail(sigmoid: ir.Node) -> None:
     """Its kernel is off by up to 3e-7: half of the result at -16, and all of it below -18.
 
-    That is lost in a gate's product, so a gate keeps the op, which onnxruntime fuses.
+    A gate inside a model keeps the op, which onnxruntime fuses: later sums drown that error.
     """
-    if operand(sigmoid).dtype == DataType.FLOAT and not _is_only_a_factor(sigmoid.outputs[0]):
+    if operand(sigmoid).dtype == DataType.FLOAT and not _is_an_inner_gate(sigmoid):
         apply_rewrite(
             sigmoid, lambda op, x: op("Reciprocal", op("Add", op("Exp", op("Neg", x)), 1))
         )
 
 
-def _is_only_a_factor(value: ir.Value) -> bool:
-    return not value.is_graph_output() and all(
-        _is_only_a_factor(reader.outputs[0]) if is_op(reader, "Cast") else is_op(reader, "Mul")
-        for reader in value.consumers()
-    )
+def _is_an_inner_gate(sigmoid: ir.Node) -> bool:
+    products = _readers(sigmoid)
+    return all(is_op(node, "Mul") and None not in _readers(node) for node in products)
+
+
+def _readers(node: ir.Node | None) -> list[ir.Node | None]:
+    """Of its result, behind any casts. None stands for the graph's caller."""
+    assert node is not None
+    result = node.outputs[0]
+    found = [_readers(n) if is_op(n, "Cast") else [n] for n in result.consumers()]
+    return [None] * result.is_graph_output() + [reader for group in found for reader in group]
 
 
 def mend_fourier_transform(node: ir.Node) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
-from .registry import NOT_FLOAT32, decomposes
+from .registry import NOT_FLOAT32, decomposes, mends
 
 Dims = Sequence[int] | None
 
@@ -69,11 +69,16 @@ for _packet in (aten.var, aten.std, aten.var_mean, aten.std_mean):
     _register_unbiased_overloads(_packet)
 
 
+def _keeps_every_dim(arguments: Any) -> bool:
+    return bool(arguments.get("keepdim")) and not arguments.get("dim")
+
+
 def _has_no_onnx_reduction(arguments: Any) -> bool:
     is_single_op = arguments.get("ord", 2) in (1, 2, math.inf, -math.inf)
-    return not is_single_op or (bool(arguments.get("keepdim")) and not arguments.get("dim"))
+    return not is_single_op or _keeps_every_dim(arguments)
 
 
+@mends(aten.linalg_vector_norm, dtypes={torch.float32}, when=_keeps_every_dim)
 @decomposes(aten.linalg_vector_norm, dtypes=NOT_FLOAT32, when=_has_no_onnx_reduction)
 def vector_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> Tensor:
     dims = _dims(x, dim)

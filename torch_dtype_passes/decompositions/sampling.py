@@ -56,7 +56,7 @@ def _drops(arguments: Any) -> bool:
 @mends(aten.native_dropout.default, dtypes=FLOATS, when=_drops)
 def native_dropout(x: Tensor, p: float, _: bool | None) -> tuple[Tensor, Tensor]:
     # onnxruntime removes a Dropout node, even one in training mode.
-    keep = _uniform(x) >= p
+    keep = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= p  # TensorRT has no wider.
     return x * torch.where(keep, as_tensor(0 if p == 1 else 1 / (1 - p), x), 0), keep
 
 
