@@ -59,5 +59,13 @@ def test_a_real_signal_is_longer_than_its_spectrum(function):
     check_sizes(function, [5, 9, 4])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_real_signal_along_the_first_axis(dtype):
+    args, other = (torch.randn(5, 3, dtype=dtype),), torch.randn(6, 3, dtype=dtype)
+    model = Function(lambda x: torch.fft.irfft(x, dim=0))
+    program = tdp.export(model, args, dynamic_shapes=(({0: DYNAMIC},),), target=CPU)
+    assert_right(program, model(other), (other,))
+
+
 def test_float64_is_resized_by_the_exact_factor():
     check_sizes(lambda x: F.interpolate(x, scale_factor=0.6, mode="linear"), [8, 11], torch.float64)

@@ -111,6 +111,11 @@ def _cast_complex(
     return op.Cast(kept, to=TO_ONNX[target.to_real()])
 
 
+def _size_of_complex(self: Any, dim: int = 0) -> Any:
+    dim %= len(self.shape) - 1  # The last axis holds the pairs.
+    return op.Squeeze(op.Shape(self, start=dim, end=dim + 1))
+
+
 # Stock builds each list of sizes from one node a number, for the optimizer to fold again. That is
 # a third of a transformer's nodes.
 
@@ -154,7 +159,7 @@ def own_translations() -> dict[Any, Callable[..., Any]]:
     }
 
 
-COMPLEX_TRANSLATIONS = {TO_COPY: _cast_complex}
+COMPLEX_TRANSLATIONS = {TO_COPY: _cast_complex, aten.sym_size.int: _size_of_complex}
 _TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,

@@ -70,7 +70,8 @@ def _real_signal_has_its_own_length(node: ir.Node) -> None:
         return
     if spectrum.shape is not None or not is_op(spectrum.producer(), "Slice"):
         op = Builder(node, DataType.INT64)
-        whole = op("Slice", spectrum, [0], op("Add", length, [2]), [-1], to_dtype=spectrum.dtype)
+        whole = op("Slice", spectrum, [0], op("Add", length, [2]), [-1])
+        whole.type = spectrum.type  # It may not be known yet.
         node.replace_input_with(0, whole)
 
 
