@@ -159,7 +159,10 @@ def own_translations() -> dict[Any, Callable[..., Any]]:
     }
 
 
-COMPLEX_TRANSLATIONS = {TO_COPY: _cast_complex, aten.sym_size.int: _size_of_complex}
+COMPLEX_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    TO_COPY: _cast_complex,
+    aten.sym_size.int: _size_of_complex,
+}
 _TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,
