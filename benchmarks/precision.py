@@ -159,12 +159,13 @@ def modelopt(model, args, tolerance, path):
 def compare(name, folder):
     model, args, unseen = build(name)
     path = Path(folder, f"{name}.onnx")
-    stock_export(model, args, path, external_data=False)
+    _, export_seconds = timed(stock_export, model, args, path, external_data=False)
     peers = [
         peer for peer in (onnxconverter_common, modelopt) if importlib.util.find_spec(peer.__name__)
     ]
     for convert in (ours, *[ours_rescaled] * (name == "flan-t5-enc"), model_half, *peers):
-        proto, seconds = convert(model, args, TOLERANCES[name], path)
+        (proto, seconds), whole = timed(convert, model, args, TOLERANCES[name], path)
+        whole = export_seconds + seconds if convert in peers else whole  # They start from a file.
         converted = ir.from_proto(proto)
         converted.graph.sort()
         errors = [error_of(proto, model, given) for given in (args, unseen)]
@@ -178,6 +179,7 @@ def compare(name, folder):
             size,
             len(tdp.explain(converted)),
             f"{seconds:.1f}",
+            f"{whole:.1f}",
         )
 
 
@@ -205,6 +207,9 @@ def main():
     parser.add_argument("names", nargs="*", default=[*TOLERANCES, "top-tokens"])
     quiet()
     columns = "error", "on unseen inputs", "matmul in half", "size", "casts", "seconds"
+    columns += ("from the module",)
+    for warm_up in (stock_export, tdp.export):
+        warm_up(torch.nn.Tanh().eval(), (torch.ones(2),))
     for name in parser.parse_args().names:
         if name == "top-tokens":
             show(("metric", "top tokens changed", *columns[1:3]), list(top_tokens()))

@@ -24,16 +24,17 @@ class Chain(torch.nn.Module):
 
 class Wide(Chain):
     def forward(self, x, n):
-        return torch.stack([(x + step / self.steps).sin() * n for step in range(self.steps)])
+        # Each branch reads its own row, or the optimizer would merge them.
+        return torch.stack([(x * n[step]).sin() for step in range(self.steps)])
 
 
 def measure(kind, nodes):
-    args = (torch.rand(4, 4) / 4, torch.ones(4, 4, dtype=torch.int16))
+    rows = nodes // 3 if kind is Wide else 4
+    args = (torch.rand(4, 4) / 4, torch.ones(rows, 4, dtype=torch.int16))
     with graph_work():
         single = torch.export.export(kind(nodes), args)
         half = torch.export.export(kind(nodes), (args[0].bfloat16(), args[1]))
-    program, export_seconds = timed(tdp.export, half)
-    module = half.module()
+    program, module = tdp.export(half), half.module()
     passes = {
         "infer_dtypes": lambda: tdp.infer_dtypes(half),
         "promote_types": lambda: tdp.promote_types(half),
@@ -45,13 +46,17 @@ def measure(kind, nodes):
         "legalize": lambda: tdp.legalize(ONNXProgram(program.model, None), "onnxruntime-cpu"),
         "explain": lambda: tdp.explain(program),
         "verify": lambda: tdp.verify(half, program),
+        "export": lambda: tdp.export(half),
     }
-    repeats = 3 if nodes < 5000 else 1
-    times = {
-        name: sorted(timed(run)[1] for _ in range(repeats))[repeats // 2]
-        for name, run in passes.items()
-    }
-    return times | {"export": export_seconds}
+    return {name: best_seconds(run) for name, run in passes.items()}
+
+
+def best_seconds(run):
+    """Of five runs, or of as many as start within ten seconds."""
+    times = []
+    while len(times) < 5 and sum(times) < 10:
+        times.append(timed(run)[1])
+    return min(times)
 
 
 def main():

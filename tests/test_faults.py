@@ -359,6 +359,18 @@ def test_a_norm_over_everything_keeps_its_dims(shape):
     check_export(lambda x: torch.linalg.vector_norm(x, keepdim=True), torch.randn(shape))
 
 
+@pytest.mark.parametrize("opmath", [False, True])
+def test_a_long_stack_with_repeated_operands(opmath):
+    def function(x):
+        rows = [row.sin() for row in x]
+        return torch.stack([*rows, *rows[::7]])
+
+    program = check_export(function, randn(110, 2), opmath=opmath)
+    texts = [node.metadata_props.get("pkg.torch.onnx.fx_node", "") for node in program.model.graph]
+    assert 1000 < max(map(len, texts)) < 1010
+    assert all("format_node" not in vars(node) for node in program.exported_program.graph.nodes)
+
+
 def test_cosine_similarity_normalizes_each_operand_in_its_own_dtype():
     check_export(torch.cosine_similarity, torch.randn(50, 2), randn(50, 2), target="onnx")
 

@@ -14,6 +14,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError, InputError
 from ..onnx.backend import Backend
 from ..onnx.graphs import (
@@ -68,6 +69,7 @@ class StrictRunner:
     The results of nodes for which ``rounds`` is false are passed on in float32.
     """
 
+    @graph_work()
     def __init__(
         self,
         model: ir.Model,

@@ -1,8 +1,11 @@
 """The private parts of a GraphModule."""
 
+import collections
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 from torch import fx, nn
 
@@ -56,10 +59,33 @@ def replace_in_long_list(user: fx.Node, old: fx.Node, new: fx.Node) -> bool:
         or old in tree_leaves([others, user.kwargs])
     ):
         return False
-    position = -1
-    for _ in range(items.count(old)):
-        position = items.index(old, position + 1)
+    positions = _positions_in(items, user)
+    for position in positions.pop(old):
         list.__setitem__(items, position, new)
+        positions[new].append(position)
     del user._input_nodes[old], old.users[user]
     user._input_nodes[new] = new.users[user] = None
     return True
+
+
+def _positions_in(items: list[Any], user: fx.Node) -> dict[Any, list[int]]:
+    """They are kept with the node, until FX gives it another list."""
+    indexed, positions = vars(user).get("_positions", (None, None))
+    if indexed is not items:
+        positions = collections.defaultdict(list)
+        for position, item in enumerate(items):
+            positions[item].append(position)
+        vars(user)["_positions"] = items, positions
+    return positions
+
+
+@contextlib.contextmanager
+def abbreviating_long_calls(root: nn.Module) -> Iterator[None]:
+    """The exporter copies a call's text to each ONNX node, and a ``stack`` has one an operand."""
+    graphs = (module.graph for module in root.modules() if isinstance(module, fx.GraphModule))
+    long = [node for graph in graphs for node in graph.nodes if len(node.all_input_nodes) >= _LONG]
+    with contextlib.ExitStack() as stack:
+        for node in long:
+            text = f"{node.format_node():.1000}..."
+            stack.enter_context(mock.patch.object(node, "format_node", lambda text=text: text))
+        yield

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from .graph_modules import abbreviating_long_calls
 from .lookup import private
 
 _EXPORTER = "torch.onnx._internal.exporter"
@@ -142,7 +143,8 @@ def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
     output = program.graph.output_node()
     (results,) = output.args
     output.args = (tuple(result for result in results if isinstance(result, fx.Node)),)
-    onnx_program = translate(program, registry=registry)
+    with abbreviating_long_calls(program.graph_module):
+        onnx_program = translate(program, registry=registry)
     output.args = (results,)
     return onnx_program
 

@@ -12,6 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ..compat.symbols import example_size
+from ..compat.tracing_lock import graph_work
 from ..fx import nodes
 from ..onnx import graphs, metadata
 from ..onnx.loading import AnyModel, as_model
@@ -156,6 +157,7 @@ def _short(source: str) -> str:
     return os.path.basename(place) + separator + code
 
 
+@graph_work()
 def explain(program: ExportedProgram | AnyModel) -> Explanation:
     """Every cast in an ExportedProgram, an ONNXProgram or an ONNX file, with its reason."""
     if isinstance(program, ExportedProgram):
@@ -169,6 +171,7 @@ def explain(program: ExportedProgram | AnyModel) -> Explanation:
     return explain_model(as_model(program, "explain"), getattr(program, "exported_program", None))
 
 
+@graph_work()
 def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> Explanation:
     model = model.clone()
     if exported is not None:

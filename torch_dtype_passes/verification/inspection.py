@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..backends.kernels import is_known_op
+from ..compat.tracing_lock import graph_work
 from ..onnx.backend import Backend
 from ..onnx.graphs import bodies, name_of
 from ..onnx.passes.check_validity import find_invalid
@@ -21,6 +22,7 @@ class Rejection:
     reason: str
 
 
+@graph_work()
 def find_rejection(model: ir.Model, backend: Backend | None) -> Rejection | None:
     if found := find_invalid(model):
         return Rejection("invalid", *found)
