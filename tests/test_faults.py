@@ -371,6 +371,20 @@ def test_a_long_stack_with_repeated_operands(opmath):
     assert all("format_node" not in vars(node) for node in program.exported_program.graph.nodes)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32])
+@pytest.mark.parametrize("equation", ["ij->i", "ii", "ij->ji", "ij,kl->ik", "ij,jk->ik"])
+def test_einsum_sums_the_integers_of_one_operand_in_int64(equation, dtype):
+    count = equation.count(",") + 1
+    value = torch.iinfo(dtype).max if count == 1 else 3  # A sum of two outgrows the dtype.
+    args = [torch.full((2, 2), value, dtype=dtype) for _ in range(count)]
+    check_export(lambda *tensors: torch.einsum(equation, *tensors), *args)
+
+
+def test_an_op_without_a_translation_is_refused_without_elements_too():
+    with pytest.raises(tdp.DtypeError, match="pinv"):
+        tdp.export(Function(torch.linalg.pinv), (torch.ones(0, 0),))
+
+
 def test_cosine_similarity_normalizes_each_operand_in_its_own_dtype():
     check_export(torch.cosine_similarity, torch.randn(50, 2), randn(50, 2), target="onnx")
 

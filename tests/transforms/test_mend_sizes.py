@@ -48,7 +48,7 @@ def test_other_roundings_go_through_float64_if_they_may():
 
 def test_an_empty_result_is_made_directly():
     draft = draft_of(lambda e: (e.sin().cos(), e.sum()), torch.ones(0, 2))
-    skip_empty_results(draft)
+    skip_empty_results(draft, {torch.ops.aten.sin.default, torch.ops.aten.cos.default})
     assert fx_listing(draft.root.graph) == [
         "%0 float32 = zeros([0, 2])",
         "%1 float32 = sum(a)",

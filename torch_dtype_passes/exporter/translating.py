@@ -61,7 +61,7 @@ def translate(
     with _explaining_failures(promoted):
         whole = onnx_exporter.translated_ops(registry) | ours
         draft = ProgramDraft(decomposed(promoted, whole, keeps_names))
-    skip_empty_results(draft)
+    skip_empty_results(draft, whole)
     mend_sizes(draft, through_tensors=True)
     run_passes(draft, policy)
     final = draft.finish()

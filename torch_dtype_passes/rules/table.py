@@ -188,10 +188,11 @@ _ROWS: list[tuple[Rule, str]] = [
     # Contractions
     (
         Rule((*_MATRICES, "input1", "input2", "weight", "bias"), work="contraction"),
-        """mm bmm mv dot vdot matmul linalg_matmul addmm addbmm baddbmm addmv linear bilinear einsum
+        """mm bmm mv dot vdot matmul linalg_matmul addmm addbmm baddbmm addmv linear bilinear
         tensordot inner linalg_multi_dot convolution conv1d conv2d conv3d conv_transpose1d
         conv_transpose2d conv_transpose3d""",
     ),
+    (Rule(("tensors",), work="contraction", variant=variants.einsum), "einsum"),
     (Rule(("query", "key", "value"), work="contraction"), "scaled_dot_product_attention"),
     (Rule(_X, "none", ("int32",), work="contraction"), "_int_mm"),
     (Rule(_X, followers=("scales",), work="contraction"), "_weight_int8pack_mm"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from .lattice import INTEGRAL
 from .promotion import is_single
 from .rule import Arguments, Rule
 
@@ -39,6 +40,20 @@ def cosine_similarity(rule: Rule, arguments: Arguments) -> Rule:
     first, second = (arguments[name].dtype for name in rule.operands)
     are_two_floats = first != second and first.is_floating_point and second.is_floating_point
     return replace(rule, promotion="none") if are_two_floats else rule
+
+
+def einsum(rule: Rule, arguments: Arguments) -> Rule:
+    """Eager takes an axis of a single operand out with ``sum``, which makes integers int64."""
+    tensors = arguments["tensors"]
+    if any(tensor.dtype not in INTEGRAL for tensor in tensors):
+        return rule
+    shapes = ([1 if type(n) is int and n == 1 else 2 for n in tensor.shape] for tensor in tensors)
+    small = [torch.empty(shape, dtype=torch.int32, device="meta") for shape in shapes]
+    try:
+        is_summed = torch.einsum(arguments["equation"], small).dtype == torch.int64
+    except RuntimeError:  # `infer_dtypes` gives operands without their shapes.
+        return replace(rule, results=("recorded",))
+    return replace(rule, promotion="int_to_long") if is_summed else rule
 
 
 def lerp(rule: Rule, arguments: Arguments) -> Rule:

@@ -5,6 +5,10 @@
 Precondition: the graph is functional.
 """
 
+import operator
+from collections.abc import Collection
+from typing import Any
+
 import torch
 
 from ...rules.schemas import aten
@@ -12,7 +16,8 @@ from ..draft import Draft
 from ..rewriter import Rewriter
 
 
-def skip_empty_results(draft: Draft) -> None:
+def skip_empty_results(draft: Draft, translated: Collection[Any]) -> None:
+    """Any other op is refused at every size, and its recorded dtype was never put to the test."""
     for module in draft.modules():
         rewriter = Rewriter(draft, module.graph)
         empty = [
@@ -20,7 +25,9 @@ def skip_empty_results(draft: Draft) -> None:
             for node in module.graph.nodes
             if node.all_input_nodes and _is_empty(node.meta.get("val"))
         ]
-        for node in (node for node in empty if node.op == "call_function"):
+        for node in (
+            node for node in empty if node.target is operator.getitem or node.target in translated
+        ):
             value = node.meta["val"]
             options = {"dtype": value.dtype, "device": value.device}
             rewriter.replace(
