@@ -1,6 +1,8 @@
 """How each pass's time grows with ten times the nodes, as a chain and as a wide graph."""
 
 import argparse
+import statistics
+import sys
 
 import torch
 from torch.onnx import ONNXProgram
@@ -28,14 +30,14 @@ class Wide(Chain):
         return torch.stack([(x * n[step]).sin() for step in range(self.steps)])
 
 
-def measure(kind, nodes):
+def passes(kind, nodes):
     rows = nodes // 3 if kind is Wide else 4
     args = (torch.rand(4, 4) / 4, torch.ones(rows, 4, dtype=torch.int16))
     with graph_work():
         single = torch.export.export(kind(nodes), args)
         half = torch.export.export(kind(nodes), (args[0].bfloat16(), args[1]))
     program, module = tdp.export(half), half.module()
-    passes = {
+    return {
         "infer_dtypes": lambda: tdp.infer_dtypes(half),
         "promote_types": lambda: tdp.promote_types(half),
         "promote_types, opmath": lambda: tdp.promote_types(half, True),
@@ -48,15 +50,16 @@ def measure(kind, nodes):
         "verify": lambda: tdp.verify(half, program),
         "export": lambda: tdp.export(half),
     }
-    return {name: best_seconds(run) for name, run in passes.items()}
 
 
-def best_seconds(run):
-    """Of five runs, or of as many as start within ten seconds."""
-    times = []
-    while len(times) < 5 and sum(times) < 10:
-        times.append(timed(run)[1])
-    return min(times)
+def mean_seconds(small, large):
+    """Ten small runs surround each large one, so that a busy moment hits both sizes alike."""
+    shorts, longs = [], []
+    while sum(longs) < 3:
+        shorts += [timed(small)[1] for _ in range(5)]
+        longs.append(timed(large)[1])
+        shorts += [timed(small)[1] for _ in range(5)]
+    return statistics.mean(shorts), statistics.mean(longs)
 
 
 def main():
@@ -64,20 +67,15 @@ def main():
     parser.add_argument("--nodes", type=int, default=1020)
     nodes = parser.parse_args().nodes
     quiet()
-    measure(Chain, 30)  # Imports and caches, off the clock.
+    for run in passes(Chain, 30).values():  # Imports and caches, off the clock.
+        run()
     rows = []
     for kind in (Chain, Wide):
-        small, large = measure(kind, nodes), measure(kind, 10 * nodes)
-        rows += [
-            (
-                kind.__name__,
-                name,
-                f"{small[name]:.2f}",
-                f"{large[name]:.2f}",
-                f"{large[name] / small[name]:.1f}",
-            )
-            for name in small
-        ]
+        small, large = passes(kind, nodes), passes(kind, 10 * nodes)
+        for name in small:
+            short, long = mean_seconds(small[name], large[name])
+            rows.append((kind.__name__, name, f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}"))
+            print(*rows[-1], file=sys.stderr)
     show(("graph", "pass", f"{nodes} nodes, s", f"{10 * nodes} nodes, s", "ratio"), rows)
 
 
