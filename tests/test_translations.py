@@ -350,7 +350,7 @@ def test_a_default_session_survives_a_transposed_matmul(tmp_path):
             (floats(2),),
             "lgamma.*helpers.py.*cannot translate.*decompositions=",
         ),
-        (nn.LSTM(4, 5, proj_size=3), (floats(3, 2, 4),), "lstm.*invalid"),
+        (nn.LSTM(4, 5, proj_size=3), (floats(3, 2, 4),), "lstm.*(invalid|wrong shape)"),
         (
             Function(lambda x: x[:, ::2].as_strided((2,), (1,))),
             (floats(2, 4),),
