@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from helpers import (
     CPU,
     HALVES,
+    OLDEST_TORCH,
     Function,
     assert_right,
     assert_same,
@@ -350,7 +351,11 @@ def test_a_default_session_survives_a_transposed_matmul(tmp_path):
             (floats(2),),
             "lgamma.*helpers.py.*cannot translate.*decompositions=",
         ),
-        (nn.LSTM(4, 5, proj_size=3), (floats(3, 2, 4),), "lstm.*(invalid|wrong shape)"),
+        (
+            nn.LSTM(4, 5, proj_size=3),
+            (floats(3, 2, 4),),
+            "lstm.*wrong shape" if OLDEST_TORCH else "lstm.*invalid",
+        ),
         (
             Function(lambda x: x[:, ::2].as_strided((2,), (1,))),
             (floats(2, 4),),
