@@ -11,12 +11,11 @@ import onnx
 import onnx_ir as ir
 
 from ..onnx.graphs import values_read
+from ..onnx.loading import LARGEST_SMALL_WEIGHT
 from .sessions import new_session
 
 _MOST_NODES = 192
 _MOST_BYTES = 256 << 20
-# Larger weights are fed as inputs, so they are never copied into a proto, whose limit is 2 GB.
-_LARGEST_EMBEDDED = 1024
 
 
 @dataclass
@@ -72,12 +71,13 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
         end += len(nodes)
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
+        # Larger weights are fed, so they are never copied into a proto, whose limit is 2 GB.
         embedded = [
             v
             for v in read
             if v.is_initializer()
             and v.const_value is not None
-            and v.const_value.size <= _LARGEST_EMBEDDED
+            and v.const_value.size <= LARGEST_SMALL_WEIGHT
         ]
         inputs = list(itertools.filterfalse(set(embedded).__contains__, read))
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]

@@ -31,6 +31,7 @@ from ..onnx.graphs import (
     opset_of,
     values_read,
 )
+from ..onnx.loading import load_small_weights
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
@@ -78,6 +79,7 @@ class StrictRunner:
     ) -> None:
         backend = OnnxruntimeCpu(opset_of(model))
         self._model = model = model.clone()
+        load_small_weights(model)
         InlineFunctions()(model)
         SettleDtypes()(model)
         if target is not None and target.narrow_kernels:

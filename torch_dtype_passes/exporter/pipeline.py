@@ -15,7 +15,7 @@ from ..backends.target import Target, backend_for
 from ..compat.fakes import is_fake
 from ..errors import DtypeError
 from ..onnx.graphs import opset_of
-from ..onnx.loading import load_small_weights
+from ..onnx.loading import load_weights_that_fit
 from ..onnx.lowering_record import lowering_record_of
 from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes
 from ..onnx.optimizer import Optimize
@@ -108,7 +108,7 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
 
 def _take_in(model: ir.Model) -> None:
     """Checks a graph that comes from elsewhere, and fills in the shapes that it did not store."""
-    load_small_weights(model)
+    load_weights_that_fit(model)
     for node in model.graph.all_nodes():
         if not is_known_op(node):
             raise DtypeError.at(

@@ -1,5 +1,6 @@
 """Opening an ONNX model, however it is given."""
 
+import math
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ..errors import InputError
 from .metadata import every_node
 
 AnyModel = ONNXProgram | ir.Model | onnx.ModelProto | str | os.PathLike[str]
+LARGEST_SMALL_WEIGHT = 1024  # In elements.
 _LARGEST_IN_MEMORY = 1536 << 20
 
 
@@ -36,6 +38,8 @@ def as_model(program: AnyModel, function: str) -> ir.Model:
         raise InputError(complaint) from error
     if not model.opset_imports or not (model.graph.outputs or len(model.graph)):
         raise InputError(complaint)
+    for tensor in external_tensors(model):  # The working directory may change before it is read.
+        tensor.base_dir = path.absolute().parent
     return model
 
 
@@ -65,15 +69,28 @@ def require_weights(model: ir.Model) -> None:
 
 
 def load_small_weights(model: ir.Model) -> None:
-    """Reads external data into memory, except for the large weights of a model that is too large.
+    """Reads external data into memory, except for the large weights of the main graph.
 
-    An ONNXProgram runs a smaller model from its bytes, where a relative path would lead nowhere.
+    In a proto that is run or checked from its bytes, a relative path would lead to the working
+    directory.
     """
+    _load(model, LARGEST_SMALL_WEIGHT)
+
+
+def load_weights_that_fit(model: ir.Model) -> None:
+    """Reads all external data into memory if one proto can hold it, and else the small weights."""
     fits = sum(tensor.nbytes for tensor in external_tensors(model)) <= _LARGEST_IN_MEMORY
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        tensor = value.const_value
-        if isinstance(tensor, ir.ExternalTensor) and (fits or tensor.nbytes <= 1024):
-            (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
+    _load(model, math.inf if fits else LARGEST_SMALL_WEIGHT)
+
+
+def _load(model: ir.Model, most_elements: float) -> None:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor) and (
+                tensor.size <= most_elements or graph is not model.graph
+            ):
+                (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
     for node in every_node(model):
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.ExternalTensor):

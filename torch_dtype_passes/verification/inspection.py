@@ -8,6 +8,7 @@ from ..backends.kernels import is_known_op
 from ..compat.tracing_lock import graph_work
 from ..onnx.backend import Backend
 from ..onnx.graphs import bodies, name_of
+from ..onnx.loading import load_small_weights
 from ..onnx.passes.check_validity import find_invalid
 from ..onnx.passes.expand_functions import ExpandFunctions
 from ..onnx.passes.inline_functions import InlineFunctions
@@ -24,9 +25,10 @@ class Rejection:
 
 @graph_work()
 def find_rejection(model: ir.Model, backend: Backend | None) -> Rejection | None:
+    model = model.clone()
+    load_small_weights(model)
     if found := find_invalid(model):
         return Rejection("invalid", *found)
-    model = model.clone()
     if InlineFunctions()(model).modified and (found := find_invalid(model)):
         return Rejection("invalid", *found)
     if unknown := next((n for n in model.graph.all_nodes() if not is_known_op(n)), None):
