@@ -58,6 +58,17 @@ def exported(model, *args, **options):
     return torch.export.export(as_module(model), args, **options)
 
 
+def parse_graph(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+
+
+def verdict_of(function, *args, exported_as=None, **options):
+    """Of the function's own graph, or of another function's."""
+    model = as_module(function)
+    program = tdp.export(Function(exported_as) if exported_as else model, args)
+    return tdp.verify(model, program, args, **options)
+
+
 def half(*values):
     return torch.tensor(values, dtype=torch.float16)
 

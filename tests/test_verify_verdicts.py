@@ -2,11 +2,10 @@
 
 import math
 
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, HALVES, Function, half, inside, ints, randn
+from helpers import CPU, HALVES, Function, half, inside, ints, parse_graph, randn, verdict_of
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -15,16 +14,6 @@ from torch_dtype_passes.backends.target import backend_for
 from torch_dtype_passes.fx.passes import resolve_autocast
 
 CUDA = "onnxruntime-cuda"
-
-
-def graph(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
-
-
-def verdict_of(function, *args, exported_as=None, **options):
-    model = function.eval() if isinstance(function, nn.Module) else Function(function)
-    program = tdp.export(Function(exported_as) if exported_as else model, args)
-    return tdp.verify(model, program, args, **options)
 
 
 PLANTED = {
@@ -106,7 +95,7 @@ def test_a_tolerance_holds_for_large_negative_outputs():
     ],
 )
 def test_an_invalid_graph_fails_with_the_node_and_the_reason(body, op, reason):
-    model = graph(f"g (float16[3] a, float[3] b) => (float[3] y) {{ {body} }}")
+    model = parse_graph(f"g (float16[3] a, float[3] b) => (float[3] y) {{ {body} }}")
     verdict = tdp.verify(Function(torch.add), model, (randn(3), torch.randn(3)))
     found = verdict.first_divergence
     assert (verdict.ok, found.kind, found.onnx_op, found.node) == (False, "invalid", op, "y")
@@ -115,7 +104,7 @@ def test_an_invalid_graph_fails_with_the_node_and_the_reason(body, op, reason):
 
 
 def test_a_graph_that_crashes_on_the_inputs_fails():
-    model = graph(
+    model = parse_graph(
         "g (float[N] x) => (float[2, 2] y) { s = Constant<value_ints=[2, 2]>() y = Reshape(x, s) }"
     )
     verdict = tdp.verify(
@@ -165,7 +154,7 @@ def test_the_targets_narrow_kernels_are_simulated(function, op, kind):
 def test_a_simulated_half_scan_is_the_same_op(options):
     body = f"axis = Constant<value_int=-2>() y = CumSum{options}(x, axis)"
     model = tdp.legalize(
-        graph(f"g (float16[2, 3, 2] x) => (float16[2, 3, 2] y) {{ {body} }}")
+        parse_graph(f"g (float16[2, 3, 2] x) => (float16[2, 3, 2] y) {{ {body} }}")
     ).model
     x, cuda = torch.arange(12.0).view(2, 3, 2).half(), backend_for(tdp.Target(CUDA), 20)
     assert torch.equal(StrictRunner(model, cuda)(x)[0], StrictRunner(model)(x)[0])

@@ -4,11 +4,15 @@ import dataclasses
 
 from .lookup import private
 
+tree_flatten = private("torch.utils._pytree", "tree_flatten")
 tree_leaves = private("torch.utils._pytree", "tree_leaves")
 tree_map = private("torch.utils._pytree", "tree_map")
 
 
 def leaf_paths(tree: object) -> list[list[str]]:
     """For each leaf, the keys, attributes and positions that lead to it."""
-    pairs, _ = private("torch.utils._pytree", "tree_flatten_with_path")(tree)
+    try:
+        pairs, _ = private("torch.utils._pytree", "tree_flatten_with_path")(tree)
+    except ValueError:  # A class was registered without keys for its parts.
+        return [[str(position)] for position, _ in enumerate(tree_leaves(tree))]
     return [[str(dataclasses.astuple(entry)[0]) for entry in path] for path, _ in pairs]

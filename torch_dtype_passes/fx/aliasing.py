@@ -7,7 +7,7 @@ from torch import fx
 from ..compat.operators import is_composite, schema
 from ..rules.schemas import aten
 from ..rules.table import RULES
-from .nodes import op_of, written_by
+from .nodes import all_nodes, mutates, op_of, subgraphs, written_by
 
 
 def may_return_a_view(node: fx.Node) -> bool:
@@ -47,3 +47,17 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
         return written
     views_first = op is not None and not is_composite(op)
     return node.all_input_nodes[:1] if views_first else node.all_input_nodes
+
+
+def written_bases(module: fx.GraphModule) -> set[fx.Node]:
+    """The nodes of a graph whose memory it may write to, in its subgraphs too."""
+
+    def writes(node: fx.Node) -> bool:
+        inner = (other for body in subgraphs(module, node) for other in all_nodes(body))
+        return mutates(node) or any(map(mutates, inner))
+
+    aliases = Aliases()
+    written = (
+        operand for node in filter(writes, module.graph.nodes) for operand in written_by(node)
+    )
+    return {base for operand in written for base in aliases.bases(operand)}

@@ -11,8 +11,8 @@ from torch import fx
 from ..compat.fakes import is_fake
 from ..compat.graph_modules import copy_modules, empty_graph_like, is_in_state_dict
 from ..rules.schemas import aten
-from .aliasing import Aliases
-from .nodes import mutates, written_by
+from .aliasing import written_bases
+from .nodes import mutates
 
 
 class Draft:
@@ -60,11 +60,7 @@ class Draft:
     @functools.cached_property
     def written(self) -> set[fx.Node]:
         """The nodes whose memory the program writes to."""
-        aliases, graph = Aliases(), self.root.graph
-        operands = (
-            (o for node in graph.nodes for o in written_by(node)) if self.has_mutation else ()
-        )
-        written = {base for operand in operands for base in aliases.bases(operand)}
+        graph, written = self.root.graph, written_bases(self.root) if self.has_mutation else set()
         # Several nodes may fetch one attribute.
         names = {node.target for node in written if node.op == "get_attr"}
         return written | {n for n in graph.find_nodes(op="get_attr") if n.target in names}

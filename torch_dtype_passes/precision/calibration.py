@@ -1,6 +1,7 @@
 """The samples with their float32 answers, and the error against those."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch.export import ExportedProgram
 
 from ..compat.trees import tree_leaves
 from ..fx.execution import tensors_in
-from ..verification.measure import Metric, by_metric, worst_error
+from ..verification.measure import Metric, by_metric, count_not_finite, worst_error
 from ..verification.samples import Call
 
 
@@ -37,10 +38,13 @@ class Calibration:
         self.order.insert(0, self.order.pop(self.order.index(number)))
 
     def error(self, got: Sequence[Any], want: Sequence[Any]) -> float:
-        if self.metric is not None:
-            return by_metric(self.metric, self._program, got, want, like=want)
         pairs = [pair for pair in zip(got, want, strict=True) if torch.is_tensor(pair[1])]
-        return worst_error([ours for ours, _ in pairs], tensors_in(want), self._half)
+        if self.metric is None:
+            return worst_error([ours for ours, _ in pairs], tensors_in(want), self._half)
+        if any(count_not_finite(*pair) for pair in pairs):  # A metric may overlook them.
+            return math.inf
+        structure = self._program.call_spec.out_spec.unflatten
+        return by_metric(self.metric, structure, got, want, like=want)
 
 
 @contextlib.contextmanager

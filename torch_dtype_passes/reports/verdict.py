@@ -81,7 +81,12 @@ class Remedy:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """Errors are against the reference. One that ``is_random`` is only checked to be finite."""
+    """Errors are against the reference.
+
+    Attributes:
+        is_random: Whether it was only checked to be finite, and distributed like eager's.
+        flaw: What is wrong with it that no limit excuses, such as a NaN that a metric overlooks.
+    """
 
     name: str
     ok: bool
@@ -92,6 +97,12 @@ class Output:
     runner_error: float | None = None
     eager_is_broken: bool = False
     is_random: bool = False
+    flaw: str | None = None
+
+    @property
+    def is_off(self) -> bool:
+        """Whether the simulated graph is at fault, and not only eager or the runner."""
+        return bool(self.mismatch or self.flaw) or self.error > self.limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +129,8 @@ class Verdict(Report):
         eager_break: The op at which eager itself leaves the reference, if it does.
         in_place_of_float32: The graph's half dtype, if it was judged against a float32 model.
         worst_sample: The position of the sample that ``outputs`` and ``layers`` describe.
+        left_out: The model's outputs that the graph does not have, which were not judged.
+        uncaptured: The outputs in which the module differs from what ``torch.export`` captures.
     """
 
     ok: bool
@@ -135,6 +148,8 @@ class Verdict(Report):
     samples: int = 0
     failed_samples: int = 0
     worst_sample: int = 0
+    left_out: tuple[str, ...] = ()
+    uncaptured: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.ok
@@ -150,13 +165,21 @@ class Verdict(Report):
             return f"Failed: {_REJECTIONS[self.first_divergence.kind]}"
         if any(output.error > output.limit for output in self.outputs):
             return "Failed: with true half rounding, the graph is beyond its error limit"
+        if any(output.flaw for output in self.outputs):
+            return "Failed: the graph is wrong in a way that no error limit excuses"
         if any(output.eager_is_broken for output in self.outputs):
             return "Failed: the model itself is broken, so eager cannot vouch for the graph"
         return "Failed: the graph passes the simulation, but not on the runner"
 
     @property
     def notes(self) -> list[str]:
-        notes = [f"Output {o.name} {o.mismatch}." for o in self.outputs if o.mismatch]
+        faults = ((output.name, output.mismatch or output.flaw) for output in self.outputs)
+        notes = [f"Output {name} {fault}." for name, fault in faults if fault]
+        if self.uncaptured:
+            notes.append(
+                "The module computes something else than torch.export captures of it, so the graph "
+                f"is judged against the module itself in: {', '.join(self.uncaptured)}."
+            )
         if not self.eager_is_finite:
             notes.append("Eager itself is not finite on these inputs: its outputs hold NaN or inf.")
         if errors := [output.eager_error for output in self.outputs if output.eager_is_broken]:
@@ -165,7 +188,7 @@ class Verdict(Report):
                 f"The model is broken in {found.dtype}: {gap}. "
                 f"It breaks at {Origin(found.op, found.module, found.source)}."
                 if found
-                else f"The model is broken in this dtype, or its capture is: {gap}."
+                else f"The model is broken in this dtype: {gap}."
             )
         if self.runner_failure:
             notes.append(f"The runner failed: {self.runner_failure.rstrip('.')}.")
@@ -176,7 +199,10 @@ class Verdict(Report):
         """What was and was not judged."""
         remarks = [f"Random, and not counted as error: {op}." for op in self.random_ops]
         if names := [output.name for output in self.outputs if output.is_random]:
-            remarks.append(f"Only checked for dtype, shape and finite values: {', '.join(names)}.")
+            checked = "dtype, shape, finite values and, if it is large, distribution"
+            remarks.append(f"Only checked for {checked}: {', '.join(names)}.")
+        if self.left_out:
+            remarks.append(f"Not in the graph, and so not judged: {', '.join(self.left_out)}.")
         if self.in_place_of_float32:
             remarks.append(f"A {self.in_place_of_float32} graph, against a float32 model.")
         if self.samples > 1:

@@ -32,6 +32,12 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def narrowest(*dtypes: torch.dtype | None) -> torch.dtype:
+    """The float among them that rounds the most, or float64 if there is none."""
+    floats = (dtype for dtype in dtypes if dtype is not None and dtype in FLOATS)
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+
+
 def _kind(dtype: torch.dtype) -> int:
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 

@@ -1,9 +1,9 @@
 """What a graph is judged by: eager, a reference of higher precision, and how far rounding goes."""
 
 import collections
-import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,22 +12,22 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.overrides import TorchFunctionMode
 
 from ..compat.programs import flat_inputs
-from ..compat.trees import tree_leaves, tree_map
+from ..compat.trees import leaf_paths, tree_flatten, tree_leaves
 from ..fx.execution import gpus_of, own_random_numbers, tensors_in
 from ..fx.nodes import all_nodes, dtype_of, mutates, op_of, origin_of
 from ..origin import Origin
-from ..rules.lattice import FLOATS, HALVES
+from ..rules.lattice import FLOATS, HALVES, narrowest
 from ..rules.schemas import aten
 from .choices import Choices, indices_in
+from .limits import Expected, is_within_rounding
+from .measure import as_real
+from .reruns import Reruns
 from .runs import Eager, Operands, Widened, run_program
 from .samples import Call
 from .sketches import extremes, is_finite, sample
 
-_NOISY_RUNS = 12
 _SOFTMAXES = {aten.softmax, aten.log_softmax}
 
 
@@ -53,11 +53,6 @@ class History:
     checkpoints: tuple[Checkpoint, ...] = ()  # The latest ones on the way.
 
 
-def narrowest(*dtypes: torch.dtype | None) -> torch.dtype:
-    floats = (dtype for dtype in dtypes if dtype is not None and dtype in FLOATS)
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
-
-
 class Baseline:
     """One sample's runs. ``eager``, ``reference`` and ``histories`` go by flattened output."""
 
@@ -68,66 +63,86 @@ class Baseline:
         self._wide = Widened(torch.float32 if is_half else torch.float64)
         # By memory, since a write through one view changes them all.
         self._histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
-        self._dtypes: dict[fx.Node, list[torch.dtype]] = {}
-        self._chosen: dict[fx.Node, Callable[[Any], Any]] = {}
-        self._noisy: dict[tuple[torch.dtype | None, int], list[Any]] = {}
+        self._reruns = Reruns(program, self._inputs, self._wide)
         # By module, source line and shape: all that an ONNX value can be matched on.
         self.checkpoints: dict[tuple[str, str, tuple[int, ...]], list[Checkpoint]]
         self.checkpoints = collections.defaultdict(list)
         self.random: list[Origin] = []
-        self.left_something_to_chance = False
+        self.fewest_drawn = sys.maxsize  # By one of the ops that an output's history calls random.
+        self._left_something_to_chance = False
 
         with own_random_numbers(self._inputs):
             ways = Eager(), self._wide
             self.eager, self.reference = run_program(program, self._inputs, ways, self._step)
         self.histories = [self._history_of(output) for output in self.eager]
+        self.structure: Callable[[list[Any]], Any] = program.call_spec.out_spec.unflatten
+        self.uncaptured: set[int] = set()  # The outputs in which the module is not its capture.
 
     @property
     def has_choices(self) -> bool:
         return self._choices.were_asked_for
 
-    def with_noise(self, half: torch.dtype | None = None) -> Iterator[list[Any]]:
-        """Outputs of runs that round where eager does, or else to ``half``, but by chance."""
-        for seed in range(_NOISY_RUNS):
-            if (half, seed) not in self._noisy:
-                dither = functools.partial(self._dither, half, torch.Generator().manual_seed(seed))
-                self._noisy[half, seed] = self._run_again(self._wide, dither)
-            yield self._noisy[half, seed]
+    @property
+    def paths(self) -> list[list[str]]:
+        """For each output, the keys and positions that lead to it in the model's result."""
+        return leaf_paths(self.structure(self.eager))
 
-    @functools.cached_property
-    def nearby(self) -> list[list[Any]]:
-        """Outputs for inputs and weights that are like the real ones."""
-        ways = (_Nearby(self._wide.dtype, seed) for seed in range(4))
-        try:
-            return [self._run_again(way, lambda node, result: None) for way in ways]
-        except (AssertionError, IndexError, RuntimeError):  # The model is particular about them.
-            return []
+    def with_noise(self, half: torch.dtype | None) -> Iterator[list[Any]]:
+        return map(self._where_captured, self._reruns.with_noise(half))
 
-    def _run_again(self, way: Widened, change: Callable[[fx.Node, Any], None]) -> list[Any]:
-        def step(node: fx.Node, operands: Any, run: Callable[[], list[Any]]) -> list[Any]:
-            (result,) = run()
-            with contextlib.suppress(RuntimeError):  # A size that depends on data may have changed.
-                result = self._chosen[node](result) if node in self._chosen else result
-            change(node, result)
-            return [result]
+    def tipped(self, error: float, half: torch.dtype | None) -> Iterator[list[Any]]:
+        return map(self._where_captured, self._reruns.tipped(error, half))
 
-        with own_random_numbers(self._inputs):
-            return run_program(self._program, self._inputs, [way], step)[0]
+    def nearby(self) -> Iterator[list[Any]]:
+        return map(self._where_captured, self._reruns.nearby)
 
-    def _dither(
-        self, half: torch.dtype | None, generator: torch.Generator, node: fx.Node, result: Any
-    ) -> None:
-        for value, own in zip(tensors_in(result), self._dtypes.get(node, ()), strict=False):
-            dtype = narrowest(own, half)
-            if own in FLOATS and (is_inexact := value.to(dtype) != value).any():
-                noise = (torch.rand(value.shape, generator=generator) - 0.5).to(value)
-                rounded = (value + value * noise * torch.finfo(dtype).eps).to(dtype)
-                value.copy_(torch.where(is_inexact & rounded.isfinite(), rounded, value))
+    def redrawn(self) -> Iterator[list[Any]]:
+        yield from map(self._where_captured, self._reruns.redrawn)
+
+    def _where_captured(self, outputs: list[Any]) -> list[Any]:
+        """A run of the capture says nothing about an output that it does not share."""
+        return [v if i in self.uncaptured else outputs[i] for i, v in enumerate(self.reference)]
+
+    def defer_to(self, run: Callable[..., Any]) -> None:
+        """Makes the module the truth. ``run`` is `run_module` for it and this sample."""
+        own, spec = tree_flatten(run())
+        captured = self.eager
+        if self._left_something_to_chance:  # The module knows nothing of the graph's choices.
+            with own_random_numbers(self._inputs):
+                (captured,) = run_program(self._program, self._inputs, [Eager()])
+        if len(own) == len(captured):
+            pairs = enumerate(zip(own, captured, strict=True))
+            self.uncaptured = {i for i, pair in pairs if not self._agree(i, *pair)}
+        else:
+            self.structure, self.uncaptured = spec.unflatten, set(range(len(own)))
+            computed_in = narrowest(*(history.computed_in for history in self.histories))
+            self.histories = [History(computed_in)] * len(own)
+        exact = _in_float64(run, own) if self.uncaptured else own
+        self.reference = [
+            v if i in self.uncaptured else self.reference[i] for i, v in enumerate(exact)
+        ]
+        self.eager = [
+            self.eager[i] if self._left_something_to_chance and i not in self.uncaptured else value
+            for i, value in enumerate(own)
+        ]
+
+    def _agree(self, position: int, own: Any, captured: Any) -> bool:
+        if not (torch.is_tensor(own) and torch.is_tensor(captured)):
+            return not (torch.is_tensor(own) or torch.is_tensor(captured)) and own == captured
+        if (own.dtype, own.shape) != (captured.dtype, captured.shape):
+            return False
+        expected = Expected(
+            self.eager[position],
+            self.reference[position],
+            narrowest(self.histories[position].computed_in, own.dtype.to_real()),
+            lambda: (outputs[position] for outputs in self._reruns.with_noise(None)),
+        )
+        return is_within_rounding(as_real(own), as_real(captured), expected)
 
     def _step(
         self, node: fx.Node, operands: list[Operands], run: Callable[[], list[Any]]
     ) -> list[Any]:
-        op, given = op_of(node), tensors_in(operands[0])
+        op, given, chosen = op_of(node), tensors_in(operands[0]), self._reruns.chosen
         if op is not None and op.overloadpacket in _SOFTMAXES:
             _drown_as_in_eager(*operands)
         bodies = [body for body in operands[0][0] if isinstance(body, fx.GraphModule)]
@@ -137,22 +152,23 @@ class Baseline:
         if before is not None and before != _random_state(self._inputs):
             self.random.append(origin_of(node))
             if (drawn := self._choices.draw(node, results[0])) is not None:
-                self._chosen[node] = lambda own: own.copy_(drawn)
-            is_random = drawn is None
+                chosen[node] = lambda own: own.copy_(drawn)
+            if is_random := drawn is None:
+                self.fewest_drawn = min(self.fewest_drawn, *map(torch.numel, tensors_in(results)))
         elif ties := self._choices.ties(node, operands, results[1]):
-            self._chosen[node] = functools.partial(_with_indices, *ties)
-        if node in self._chosen:
+            chosen[node] = functools.partial(_with_indices, *ties)
+        if node in chosen:
             own = tensors_in(results[0])[-1].clone()
-            results = [self._chosen[node](result) for result in results]
-            self.left_something_to_chance |= not torch.equal(own, tensors_in(results[0])[-1])
-        self.left_something_to_chance |= is_random
+            results = [chosen[node](result) for result in results]
+            self._left_something_to_chance |= not torch.equal(own, tensors_in(results[0])[-1])
+        self._left_something_to_chance |= is_random
 
         made = tensors_in(results[0])
         inner = {dtype_of(inner) for body in bodies for inner in all_nodes(body)}
         history = self._joined(given, inner, {origin_of(node)} if is_random else set())
         shared = set() if mutates(node) else {id(_memory_of(value)) for value in given}
         if any(id(_memory_of(value)) not in shared for value in made):
-            self._dtypes[node] = [value.dtype for value in made]
+            self._reruns.dtypes[node] = [value.dtype for value in made]
         for value, exact in zip(made, tensors_in(results[1]), strict=False):
             self._record(node, value, exact, history, id(_memory_of(value)) in shared)
         return results
@@ -185,17 +201,13 @@ class Baseline:
         )
 
 
-class _Nearby(Widened):
-    def __init__(self, dtype: torch.dtype, seed: int) -> None:
-        super().__init__(dtype)
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def take(self, value: torch.Tensor, kind: InputKind) -> torch.Tensor:
-        is_free = kind in (InputKind.PARAMETER, InputKind.USER_INPUT)
-        if not is_free or value.dtype not in FLOATS or value.numel() < 2:
-            return super().take(value, kind)
-        noise = torch.randn(value.shape, generator=self._generator).to(value)
-        return super().take(value + noise * value.float().std() / 2, kind)
+def _in_float64(run: Callable[..., Any], eager: list[Any]) -> list[Any]:
+    """A module whose code cannot run in float64 is its own reference."""
+    try:
+        exact = tree_leaves(run(in_float64=True))
+    except Exception:
+        return eager
+    return exact if len(exact) == len(eager) else eager
 
 
 def _memory_of(value: torch.Tensor) -> Any:
@@ -220,23 +232,3 @@ def _drown_as_in_eager(eager: Operands, reference: Operands) -> None:
 def _random_state(inputs: Sequence[Any]) -> list[bytes]:
     states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_of(inputs))
     return [state.numpy().tobytes() for state in states]
-
-
-class _WithoutFastPaths(TorchFunctionMode):
-    """Under any mode, ``nn.TransformerEncoder`` runs the ops that export sees, not a fused one."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
-def run_module(module: torch.nn.Module, call: Call) -> list[Any]:
-    """The module's own outputs, flattened. It runs on copies of its buffers and inputs."""
-
-    def copied(value: Any) -> Any:
-        return value.clone() if isinstance(value, torch.Tensor) else value
-
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    tensors = [*module.parameters(), *tensors_in(tuple(call))]
-    with torch.no_grad(), own_random_numbers(tensors), _WithoutFastPaths():
-        outputs = torch.func.functional_call(module, buffers, *tree_map(copied, tuple(call)))
-    return list(tree_leaves(outputs))

@@ -15,7 +15,7 @@ from ..fx.autocast import note_current_state
 from ..fx.nodes import dtype_of
 from ..onnx.graphs import TO_TORCH
 from ..rules.lattice import HALVES
-from .baseline import run_module
+from .module_runs import run_module
 from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
 
 _KEPT_CAPTURES = 8
@@ -28,6 +28,10 @@ class Case:
     model: Model
     program: ExportedProgram
     call: Call
+
+    def run_module(self, *, in_float64: bool = False) -> Any:
+        assert isinstance(self.model, torch.nn.Module)
+        return _result(self.model, self.call, self.name, in_float64)
 
     def feeds(self, inputs: Sequence[ir.Value], source: ExportedProgram | None) -> list[Any]:
         """A value for each of the graph's ``inputs``. ``source`` is its own program, if known."""
@@ -85,10 +89,14 @@ def _captured(module: torch.nn.Module, call: Call, name: str) -> ExportedProgram
         with graph_work():
             program = capture(module, call.args, call.kwargs, None, False)
     except Exception:
-        try:
-            run_module(module, call)
-        except Exception as error:  # Whatever the user's own code raises.
-            raise misfit(module, name, f"it raises {error!r}") from error
+        _result(module, call, name)  # A sample that does not fit is the likelier cause.
         raise
     note_current_state(program.graph_module)
     return program
+
+
+def _result(module: torch.nn.Module, call: Call, name: str, in_float64: bool = False) -> Any:
+    try:
+        return run_module(module, call, in_float64=in_float64)
+    except Exception as error:  # Whatever the user's own code raises.
+        raise misfit(module, name, f"it raises {error!r}") from error

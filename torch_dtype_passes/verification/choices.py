@@ -5,15 +5,15 @@ choice, such as the expert that a token goes to, can be compared only if all sid
 """
 
 import collections
-import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import fx
 
 from ..backends.strict_runner import Probe
-from ..fx.nodes import op_of
+from ..fx.nodes import op_of, packet_of
 from ..onnx.graphs import is_op
 from ..onnx.metadata import origin_of
 from ..rules.schemas import aten, bind
@@ -21,40 +21,65 @@ from .runs import Operands
 
 _RANKS = {aten.argmax, aten.argmin, aten.argsort, aten.kthvalue, aten.sort, aten.topk}
 _EXTREMES = {aten.max.dim, aten.min.dim}
-_DRAWS = {aten.rand, aten.rand_like, aten.randn, aten.randn_like}
-_ONNX_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_INDICES = "indices"
+_UNIFORM, _NORMAL = "RandomUniform", "RandomNormal"
+_DRAWS = {
+    aten.rand: _UNIFORM,
+    aten.rand_like: _UNIFORM,
+    aten.randn: _NORMAL,
+    aten.randn_like: _NORMAL,
+}
+_ONNX_DRAWS = (_NORMAL, f"{_NORMAL}Like", _UNIFORM, f"{_UNIFORM}Like")
 _LOOKAHEAD = 4
+
+
+class _Draw(NamedTuple):
+    distribution: str
+    op: str | None  # The aten op that it stands for, if the exporter said so.
+    numbers: torch.Tensor  # As from the standard form of that distribution.
 
 
 class Choices:
     """What the graph chose, in its order."""
 
     def __init__(self, indices: Iterable[torch.Tensor] = ()) -> None:
-        self._made: dict[tuple[str, int], list[torch.Tensor]] = collections.defaultdict(list)
-        self._next: dict[tuple[str, int], int] = collections.Counter()
+        self._indices: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # By size.
+        self._next: dict[int, int] = collections.Counter()
+        self._draws: dict[int, list[_Draw]] = collections.defaultdict(list)
+        self._taken: dict[int, list[_Draw]] = collections.defaultdict(list)
         self.were_asked_for = False
         for tensor in indices:
-            self._made[_INDICES, tensor.numel()].append(tensor)
+            self._indices[tensor.numel()].append(tensor)
 
     def note(self, probe: Probe, value: torch.Tensor) -> None:
         if is_op(probe.node, "ArgMax", "ArgMin") or (
             is_op(probe.node, "TopK") and probe.position == 1
         ):
-            self._made[_INDICES, value.numel()].append(value)
+            self._indices[value.numel()].append(value)
         elif is_op(probe.node, *_ONNX_DRAWS):
-            self._made[origin_of(probe.node).op, value.numel()].append(value)
+            self._draws[value.numel()].append(_standardized(probe.node, value))
 
     def draw(self, node: fx.Node, own: Any) -> torch.Tensor | None:
-        """The numbers that the graph drew for this op, if it is a plain draw."""
-        op = op_of(node)
-        if op is None or op.overloadpacket not in _DRAWS:
+        """The numbers to go on with, if the op is a plain draw and the graph has one for it.
+
+        They are the graph's only if they follow eager's distribution. A mean or a scale that the
+        graph adds is taken out, and so shows as an error in what follows.
+        """
+        if (distribution := _DRAWS.get(packet_of(node))) is None:
             return None
-        key, self.were_asked_for = (str(op), own.numel()), True
-        if self._next[key] == len(self._made[key]):
+        waiting, taken = self._draws[own.numel()], self._taken[own.numel()]
+        self.were_asked_for = True
+        is_alone = len(waiting) == 1 and not taken and waiting[0].op is None
+        place = next(
+            (i for i, d in enumerate(waiting) if is_alone or d.op == str(node.target)), None
+        )
+        if place is None:
             return None
-        self._next[key] += 1
-        return self._made[key][self._next[key] - 1].reshape(own.shape).to(own)
+        found = waiting.pop(place)
+        is_repeated = own.numel() > 4 and any(torch.equal(found.numbers, d.numbers) for d in taken)
+        taken.append(found)
+        if found.distribution != distribution or is_repeated:
+            return own.clone()
+        return found.numbers.reshape(own.shape).to(own)
 
     def ties(
         self, node: fx.Node, operands: list[Operands], reference: Any
@@ -74,10 +99,10 @@ class Choices:
         best = exact.gather(dim, own.reshape(shape))
         slack = _slack(eager, exact, best)
 
-        key, self.were_asked_for = (_INDICES, own.numel()), True
+        key, self.were_asked_for = own.numel(), True
         # The graph may have ranked something that the program does not, so look a little ahead.
-        for position in itertools.islice(range(self._next[key], len(self._made[key])), _LOOKAHEAD):
-            chosen = self._made[key][position].to(own).reshape(shape)
+        for position in range(self._next[key], len(self._indices[key]))[:_LOOKAHEAD]:
+            chosen = self._indices[key][position].to(own).reshape(shape)
             inside = chosen.clamp(0, exact.shape[dim] - 1)
             picked = exact.gather(dim, inside)
             is_equal = picked == best
@@ -89,6 +114,20 @@ class Choices:
                 self._next[key] = position + 1
                 return chosen.reshape(own.shape), is_tie.expand_as(chosen).reshape(own.shape)
         return None
+
+
+def _standardized(node: ir.Node, numbers: torch.Tensor) -> _Draw:
+    distribution, get = node.op_type.removesuffix("Like"), node.attributes.get_float
+    if distribution == _NORMAL:
+        start, width = get("mean", 0.0), get("scale", 1.0)
+    else:
+        start, width = get("low", 0.0), get("high", 1.0) - get("low", 0.0)
+    op = origin_of(node).op
+    # Numbers of no width are all the same, and no standard ones give them.
+    distribution = distribution if width else "constant"
+    return _Draw(
+        distribution, None if op == node.op_type else op, (numbers.double() - start) / width
+    )
 
 
 def indices_in(result: Any) -> torch.Tensor:

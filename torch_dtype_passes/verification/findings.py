@@ -14,7 +14,6 @@ from ..onnx.metadata import origin_of
 from ..origin import Origin
 from ..reports.verdict import Divergence, Layer
 from ..rules.lattice import FLOATS, HALVES, name_of
-from .cases import positions_in_onnx
 from .choices import Choices
 from .divergence import locate, outgrows_its_dtype, overflows, where_eager_breaks
 from .inspection import Rejection
@@ -28,8 +27,8 @@ class Findings:
     def __init__(self, judge: Judge, trial: Trial) -> None:
         self.judge, self.trial = judge, trial
         own = list(zip(judge.runner.output_probes, trial.outputs, strict=False))
-        beyond = [(probe, o) for probe, o in own if o.mismatch or o.error > o.limit]
-        if judge.metric and trial.outputs[-1].error > trial.outputs[-1].limit:
+        beyond = [(probe, o) for probe, o in own if o.is_off]
+        if judge.metric and trial.outputs[-1].is_off:
             beyond = beyond or own
         self._failing = {probe: output for probe, output in beyond if probe in trial.sketches}
         self.graph_is_off = bool(beyond)
@@ -47,7 +46,8 @@ class Findings:
                 return probe, "mismatch"
         if not self._failing:
             return None
-        error = max(output.error for output in self._failing.values())
+        # A flaw in an integer is as bad as can be, however few elements have it.
+        error = max(max(o.error, bool(o.flaw)) for o in self._failing.values())
         return locate(filter(None, self._failing), self.trial.sketches, self._comparisons, error)
 
     @property
@@ -60,8 +60,7 @@ class Findings:
     @functools.cached_property
     def eager_break(self) -> Divergence | None:
         baseline, outputs = self.trial.baseline, self.trial.outputs
-        positions = positions_in_onnx(baseline.eager, len(self.judge.model.graph.outputs))
-        for position, output in zip(positions, outputs, strict=False):
+        for position, output in zip(self.trial.positions, outputs, strict=False):
             latest = baseline.histories[position].checkpoints if output.eager_is_broken else ()
             if (found := where_eager_breaks(latest)) is not None:
                 kind, origin = "overflow" if outgrows_its_dtype(found) else "drift", found.origin
@@ -95,7 +94,7 @@ class Findings:
             return False
         judge, results, _ = self._unrounded
         outputs = judge.outputs(self.trial.case, results, self.trial.baseline)
-        return all(output.error <= output.limit and not output.mismatch for output in outputs)
+        return not any(output.is_off for output in outputs)
 
     @property
     def layers(self) -> list[Layer]:

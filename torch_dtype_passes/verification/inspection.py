@@ -1,5 +1,6 @@
 """What is wrong with a graph before it runs: it is invalid, or its backend would not load it."""
 
+import contextlib
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -25,8 +26,9 @@ class Rejection:
 
 @graph_work()
 def find_rejection(model: ir.Model, backend: Backend | None) -> Rejection | None:
-    model = model.clone()
-    load_small_weights(model)
+    with contextlib.suppress(RuntimeError):  # An invalid graph may have no copy.
+        model = model.clone()
+        load_small_weights(model)
     if found := find_invalid(model):
         return Rejection("invalid", *found)
     if InlineFunctions()(model).modified and (found := find_invalid(model)):

@@ -17,12 +17,14 @@ from ..fx.nodes import all_nodes, dtype_of
 from ..onnx.backend import Backend
 from ..onnx.graphs import TO_TORCH
 from ..reports.verdict import Output
-from ..rules.lattice import FLOATS, HALVES, name_of
-from .baseline import Baseline, Checkpoint, narrowest, run_module
-from .cases import Case, positions_in_onnx
+from ..rules.lattice import FLOATS, HALVES, name_of, narrowest
+from .baseline import Baseline, Checkpoint
+from .cases import Case
 from .choices import Choices
-from .limits import Comparison, Expected, compare, compare_by
+from .flaws import beyond_tipping, not_finite, unlike_its_distribution
+from .limits import ROUNDING, Comparison, Expected, compare, compare_by
 from .measure import Metric, as_real, by_metric
+from .output_order import pair_outputs
 from .samples import misfit
 from .sketches import Sketch, sketch
 
@@ -33,6 +35,7 @@ class Trial:
 
     case: Case
     baseline: Baseline
+    positions: list[int]  # Of the graph's outputs, among the baseline's.
     outputs: list[Output]
     sketches: dict[Probe, Sketch]
     runner_failure: str | None = None
@@ -82,7 +85,8 @@ class Judge:
         choices = Choices()
         results, sketches = self.run(case, choices)
         baseline = self.baseline(case, choices)
-        return Trial(case, baseline, self.outputs(case, results, baseline), sketches)
+        positions = self.positions(results, baseline)
+        return Trial(case, baseline, positions, self.outputs(case, results, baseline), sketches)
 
     def baseline(self, case: Case, choices: Choices) -> Baseline:
         try:
@@ -91,10 +95,13 @@ class Judge:
             raise InputError(
                 f"The model itself fails on {case.name} ({error}). Give inputs that it accepts."
             ) from error
-        if isinstance(case.model, torch.nn.Module) and not baseline.left_something_to_chance:
-            own = run_module(case.model, case.call)  # The capture is not above suspicion either.
-            baseline.eager = own if len(own) == len(baseline.eager) else baseline.eager
+        if isinstance(case.model, torch.nn.Module):
+            baseline.defer_to(case.run_module)
         return baseline
+
+    def positions(self, results: Sequence[torch.Tensor], baseline: Baseline) -> list[int]:
+        names = [str(value.name) for value in self.model.graph.outputs]
+        return pair_outputs(names, results, baseline.eager, baseline.paths)
 
     def half_in_place_of_float32(self, case: Case) -> torch.dtype | None:
         """The dtype that the graph has on purpose where the model is float32."""
@@ -109,12 +116,7 @@ class Judge:
     def outputs(
         self, case: Case, results: Sequence[torch.Tensor], baseline: Baseline
     ) -> list[Output]:
-        positions = positions_in_onnx(baseline.eager, len(results))
-        if len(positions) != len(results):
-            raise InputError(
-                f"The model returns {len(positions)} tensors and the ONNX graph {len(results)}. "
-                "Give the graph that was exported from this model."
-            )
+        positions = self.positions(results, baseline)
         half, names = self.half_in_place_of_float32(case), self.model.graph.outputs
         outputs = [
             self._output(str(value.name), got, position, baseline, half)
@@ -126,7 +128,7 @@ class Judge:
         for position, result in zip(positions, results, strict=True):
             got[position] = result
         measure = functools.partial(
-            by_metric, self.metric, case.program, want=baseline.reference, like=baseline.eager
+            by_metric, self.metric, baseline.structure, want=baseline.reference, like=baseline.eager
         )
         noise = functools.partial(baseline.with_noise, half)
         found = compare_by(measure, got, baseline.eager, noise, self.tolerance)
@@ -145,23 +147,27 @@ class Judge:
             return Output(name, False, math.inf, 0.0, self.tolerance or 0.0, mismatch)
         history = baseline.histories[position]
         if history.random:
-            ok = bool(got.isfinite().all() or not eager.isfinite().all())
-            return Output(name, ok, 0.0 if ok else math.inf, 0.0, 0.0, is_random=True)
-        expected = Expected(
-            eager,
-            reference if reference.shape == eager.shape else eager,
-            narrowest(history.computed_in, eager.dtype, half),
-            lambda: picked(baseline.with_noise(half)),
-            lambda: picked(baseline.nearby),
-        )
+            if eager.isfinite().all() and not got.isfinite().all():
+                return Output(name, False, math.inf, 0.0, 0.0, is_random=True)
+            flaw = unlike_its_distribution(got, picked(baseline.redrawn()), baseline.fewest_drawn)
+            return Output(name, not flaw, 0.0, 0.0, 0.0, is_random=True, flaw=flaw)
+        reference = reference if reference.shape == eager.shape else eager
+        computed_in = narrowest(history.computed_in, eager.dtype, half)
+        runs = lambda: picked(baseline.with_noise(half)), lambda: picked(baseline.nearby())
         # Under a metric an output's own error is only shown.
-        found = compare(got, expected, math.inf if self.metric else self.tolerance)
+        tolerance = math.inf if self.metric else self.tolerance
+        found = compare(got, Expected(eager, reference, computed_in, *runs), tolerance)
+        if not found.ok:
+            flaw = None
+        elif got.is_floating_point():
+            flaw = not_finite(got, reference)
+        else:
+            tipped = baseline.tipped(max(min(tolerance or 0, 1), ROUNDING[computed_in]), half)
+            flaw = beyond_tipping(got, eager, reference, picked(tipped))
         # A graph that meets a given tolerance has mended what is broken in eager.
-        is_broken = found.eager_is_broken and self.tolerance is None
+        ok = found.ok and not flaw and not (found.eager_is_broken and self.tolerance is None)
         numbers = found.error, found.eager_error, found.limit
-        return Output(
-            name, found.ok and not is_broken, *numbers, eager_is_broken=found.eager_is_broken
-        )
+        return Output(name, ok, *numbers, eager_is_broken=found.eager_is_broken, flaw=flaw)
 
     def compare_inside(self, half: Any, values: torch.Tensor, to: Checkpoint) -> Comparison:
         expected = Expected(to.eager, to.reference, narrowest(to.computed_in, half))

@@ -13,7 +13,7 @@ from .measure import error_of, share_of
 # How many times eager's own error a sound graph may have, on top of one rounding.
 _FACTOR = 3.0
 # The floor for an op that is exact in eager. Runtimes differ in the order that they add in.
-_ROUNDING = {
+ROUNDING = {
     torch.bfloat16: 2**-7,
     torch.float16: 2**-10,
     torch.float32: 2e-5,
@@ -57,7 +57,7 @@ def compare(got: torch.Tensor, expected: Expected, tolerance: float | None) -> C
     def measure(value: torch.Tensor) -> float:
         return error_of(value, expected.reference, expected.computed_in)
 
-    floor = _ROUNDING[expected.computed_in]
+    floor = ROUNDING[expected.computed_in]
     found = compare_by(measure, got, expected.eager, expected.with_noise, tolerance, floor)
     is_in_doubt = found.eager_error > BROKEN or (tolerance is None and found.limit > _LOOSEST)
     if is_in_doubt and got.numel() < _FEW and tolerance is None:
@@ -78,6 +78,29 @@ def compare_by(
     error, own = measure(got), measure(eager)
     if tolerance is not None:
         return Comparison(error, own, tolerance)
+    return Comparison(error, own, _default_limit(error, own, floor, measure, with_noise))
+
+
+def is_within_rounding(value: torch.Tensor, other: torch.Tensor, expected: Expected) -> bool:
+    """Whether two results that should both be the expected one differ by rounding at most."""
+
+    def measure(result: torch.Tensor) -> float:
+        return error_of(result, expected.reference, expected.computed_in)
+
+    gap = error_of(value, other, expected.computed_in)
+    floor = ROUNDING[expected.computed_in] if value.is_floating_point() else 0.0
+    return gap <= floor or gap <= min(
+        _default_limit(gap, measure(expected.eager), floor, measure, expected.with_noise), _LOOSEST
+    )
+
+
+def _default_limit(
+    error: float,
+    own: float,
+    floor: float,
+    measure: Callable[[Any], float],
+    with_noise: Callable[[], Iterable[Any]],
+) -> float:
     limit = _FACTOR * (own if math.isfinite(own) else 0.0) + floor
     # Eager rounds once, and may have been lucky. Other roundings show what else could have been.
     for count, noisy in enumerate(with_noise() if limit < error < math.inf else ()):
@@ -85,7 +108,7 @@ def compare_by(
             limit = max(limit, _FACTOR * noise)
         if error <= limit or (count >= 2 and error > 10 * limit):
             break
-    return Comparison(error, own, limit)
+    return limit
 
 
 def _share_of_usual_size(expected: Expected) -> float:

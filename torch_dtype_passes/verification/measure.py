@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
 
 from ..rules.lattice import HALVES
 
@@ -55,14 +54,24 @@ def worst_error(
     return max((error_of(got, want, computed_in) for got, want in pairs), default=0.0)
 
 
+def count_not_finite(got: torch.Tensor, want: torch.Tensor) -> int:
+    """How many elements are NaN or inf where ``want`` is finite, and is no mask."""
+    got, want = as_real(got), as_real(want)
+    if got.shape != want.shape or not (is_lost := ~got.isfinite() & want.isfinite()).any():
+        return 0
+    with np.errstate(all="ignore"):
+        is_mask = got[is_lost].isneginf().numpy() & _is_lowest(want[is_lost].double().numpy())
+    return int((~is_mask).sum())
+
+
 def by_metric(
     metric: Metric,
-    program: ExportedProgram,
+    structure: Callable[[list[Any]], Any],
     got: Sequence[Any],
     want: Sequence[Any],
     like: Sequence[Any],
 ) -> float:
-    """Of flattened outputs. Both get the model's structure and its dtypes, but float32 for half."""
+    """Of flattened outputs. Both get the model's ``structure`` and dtypes, but float32 for half."""
 
     def converted(value: Any, own: Any) -> Any:
         if not torch.is_tensor(own):
@@ -73,7 +82,7 @@ def by_metric(
         return value.detach().to(own.device, dtype, copy=True)
 
     sides = (list(map(converted, side, like)) for side in (got, want))
-    error = metric(*map(program.call_spec.out_spec.unflatten, sides))
+    error = metric(*map(structure, sides))
     try:
         return math.inf if math.isnan(error) else float(error)
     except (RuntimeError, TypeError, ValueError) as cause:

@@ -61,8 +61,8 @@ def with_runner(trial: Trial, judge: Judge, runner: Runner, path: str) -> Trial:
         )
         for ours, real in zip(trial.outputs, theirs, strict=False)
     ]
-    mismatches = [f"its output {o.name} {o.mismatch}" for o in theirs if o.mismatch]
-    return dataclasses.replace(trial, outputs=outputs, runner_failure="; ".join(mismatches) or None)
+    faults = [f"its output {o.name} {o.mismatch or o.flaw}" for o in theirs if o.mismatch or o.flaw]
+    return dataclasses.replace(trial, outputs=outputs, runner_failure="; ".join(faults) or None)
 
 
 def _as_array(feed: Any, value: ir.Value) -> np.ndarray:

@@ -19,6 +19,10 @@ from .judging import Judge
 
 _ROUNDS = 4  # An underflow or a drift can hide the next one.
 _LOWER = Remedy("Opmath cannot cure this: use lower_precision, with these inputs as samples.")
+_UNCAPTURED = Remedy(
+    "Make the module compute the same while it is exported. Look for a branch on is_exporting() "
+    "or is_in_onnx_export(), and for state or random numbers that it keeps outside tensors."
+)
 _REPORT = "please report it as a bug"
 
 
@@ -38,6 +42,10 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
     """One remedy for all the failing samples, of which the first is the worst."""
     worst, first = failures[0], failures[0].first
     judge = worst.judge
+    pairs = zip(worst.trial.positions, worst.trial.outputs, strict=False)
+    uncaptured = worst.trial.baseline.uncaptured
+    if any(position in uncaptured and (judge.metric or o.is_off) for position, o in pairs):
+        return _UNCAPTURED
     if any(output.eager_is_broken for output in worst.trial.outputs) and not judge.is_lowered:
         return _for_a_broken_model(worst)
     if not worst.graph_is_off:
@@ -63,14 +71,8 @@ def _fails_by_request(found: Findings) -> bool:
 
 
 def _for_a_broken_model(found: Findings) -> Remedy:
-    if found.eager_break is None:
-        return Remedy(
-            "torch.export does not capture what this module computes. Look for state or random "
-            "numbers that it keeps outside tensors."
-        )
-    if found.eager_break.dtype in ("float32", "float64") and not any(
-        layer.dtype.endswith("16") for layer in found.layers
-    ):
+    is_wide = found.eager_break and found.eager_break.dtype in ("float32", "float64")
+    if is_wide and not any(layer.dtype.endswith("16") for layer in found.layers):
         return Remedy(
             "Rewrite that op in a form that keeps its digits: rounding ruins it in eager too."
         )

@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.operators import ASSERT_METADATA
 from ..compat.trees import tree_leaves, tree_map
+from ..fx.aliasing import written_bases
 from ..fx.autocast import (
     STATE_KEY,
     State,
@@ -96,10 +97,13 @@ def run_program(
     program: ExportedProgram, inputs: Sequence[Any], ways: Sequence[Eager], step: Step = _each_alone
 ) -> list[list[Any]]:
     """For each way, the outputs that the user sees, flattened. ``inputs`` includes the weights."""
-    signature = program.graph_signature
+    signature, written = program.graph_signature, written_bases(program.graph_module)
+    specs = zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    # A parameter that is written to, as by an embedding's `max_norm`, is copied like a buffer.
+    kinds = (InputKind.BUFFER if node in written else spec.kind for node, spec in specs)
     taken = (
-        [way.take(value, spec.kind) if isinstance(value, torch.Tensor) else value for way in ways]
-        for value, spec in zip(inputs, signature.input_specs, strict=True)
+        [way.take(value, kind) if isinstance(value, torch.Tensor) else value for way in ways]
+        for value, kind in zip(inputs, kinds, strict=True)
     )
     around = _autocast_around(program.graph_module)
     with torch.no_grad(), entering({}):

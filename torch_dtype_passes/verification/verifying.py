@@ -25,6 +25,7 @@ from .findings import Findings, describe_rejection
 from .inspection import Rejection, find_rejection
 from .judging import Judge, Trial
 from .measure import Metric
+from .output_order import name_of_leaf
 from .real_backend import Runner, file_of, with_runner
 from .remedies import find_remedy, remedy_for_rejection
 from .samples import Call, numbered
@@ -153,6 +154,8 @@ def _verdict(findings: Sequence[Findings], casts: Explanation, target: Target | 
     floats = (t for t in tensors_in(trial.baseline.eager) if t.dtype in FLOATS)
     is_finite = not any((t.isnan() | t.isposinf()).any() for t in floats)
     half = found.judge.half_in_place_of_float32(trial.case)
+    names = [name_of_leaf(path) for path in trial.baseline.paths]
+    given = (i for i, value in enumerate(trial.baseline.eager) if value is not None)
     return Verdict(
         trial.ok,
         is_finite and not any(math.isinf(output.eager_error) for output in trial.outputs),
@@ -167,4 +170,6 @@ def _verdict(findings: Sequence[Findings], casts: Explanation, target: Target | 
         runner_failure=trial.runner_failure,
         in_place_of_float32=name_of(half) if half else None,
         worst_sample=trial.case.number,
+        left_out=tuple(names[i] for i in given if i not in trial.positions),
+        uncaptured=tuple(names[i] for i in sorted(trial.baseline.uncaptured)),
     )

@@ -1,0 +1,151 @@
+"""Further runs of the reference, each changed a little, which show what else it could have been."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from ..compat.trees import tree_map
+from ..fx.execution import own_random_numbers, tensors_in
+from ..fx.nodes import mutates
+from ..rules.lattice import FLOATS, narrowest
+from .runs import Operands, Widened, run_program
+from .tipping import pushed, scale_of, tipping_operands
+
+_NOISY_RUNS = 12
+_PUSHED_RUNS = 32
+_REDRAWN_RUNS = 12
+# An error of some L2 size has single elements that are this many times as far off.
+_OUTLIER = 4
+_MODEL_REFUSES = (AssertionError, IndexError, RuntimeError)
+
+
+class Reruns:
+    """Each run gives the flattened outputs. The baseline's own run fills in the two tables."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Any], wide: Widened) -> None:
+        self._program, self._inputs, self._wide = program, inputs, wide
+        self.dtypes: dict[fx.Node, list[torch.dtype]] = {}  # What eager rounds each result to.
+        self.chosen: dict[fx.Node, Callable[[Any], Any]] = {}  # Puts in the graph's choice.
+        self._noisy: dict[tuple[torch.dtype | None, int], list[Any]] = {}
+
+    def with_noise(self, half: torch.dtype | None) -> Iterator[list[Any]]:
+        """Runs that round where eager does, or else to ``half``, but by chance."""
+        for seed in range(_NOISY_RUNS):
+            if (half, seed) not in self._noisy:
+                dither = functools.partial(self._dither, half, torch.Generator().manual_seed(seed))
+                self._noisy[half, seed] = self._run([self._wide], dither)
+            yield self._noisy[half, seed]
+
+    @functools.cached_property
+    def nearby(self) -> list[list[Any]]:
+        """Runs on inputs and weights that are like the real ones."""
+        try:
+            return [self._run([_Nearby(self._wide.dtype, seed)]) for seed in range(4)]
+        except _MODEL_REFUSES:
+            return []
+
+    @functools.cached_property
+    def redrawn(self) -> list[list[Any]]:
+        """Runs with other numbers for the random ops that the graph's could not stand in for."""
+        return [self._run([self._wide], seed=seed) for seed in range(_REDRAWN_RUNS)]
+
+    def tipped(self, error: float, half: torch.dtype | None) -> Iterator[list[Any]]:
+        """Runs in which each float that becomes a step is off by ``error``, or by its rounding."""
+        sizes = {
+            node: max(_OUTLIER * error, 3 * rounding)
+            for node, rounding in self._rounding_before_steps(half).items()
+        }
+        for number in range(_PUSHED_RUNS if sizes else 0):
+            with contextlib.suppress(*_MODEL_REFUSES):  # An index may now be out of range.
+                yield self._run([_Pushed(self._wide.dtype, sizes, number)])
+        yield from self.with_noise(half) if sizes else ()
+
+    def _rounding_before_steps(self, half: torch.dtype | None) -> dict[fx.Node, float]:
+        """For each op that makes steps, the most that rounding moves an element of its operands."""
+        found: dict[fx.Node, float] = {}
+        generator = torch.Generator().manual_seed(0)
+
+        def measure(node: fx.Node, operands: list[Operands], results: list[Any]) -> None:
+            twins = dict(zip(*map(tensors_in, operands), strict=True))
+            for exact in tipping_operands(node, operands[0]):
+                noisy = twins[exact] if twins[exact].shape == exact.shape else exact
+                moved = ((noisy - exact).abs() / scale_of(exact)).nan_to_num(0, 0, 0)
+                found[node] = max(found.get(node, 0.0), moved.max().item())
+            self._dither(half, generator, node, operands, results)
+
+        with contextlib.suppress(*_MODEL_REFUSES):
+            self._run([self._wide] * 2, measure)
+        return found
+
+    def _run(
+        self,
+        ways: Sequence[Widened],
+        after: Callable[[fx.Node, list[Operands], list[Any]], None] = lambda *_: None,
+        seed: int | None = None,
+    ) -> list[Any]:
+        def step(node: fx.Node, operands: Any, run: Callable[[], list[Any]]) -> list[Any]:
+            results = run()
+            with contextlib.suppress(RuntimeError):  # A size that depends on data may have changed.
+                results = list(map(self.chosen[node], results)) if node in self.chosen else results
+            after(node, operands, results)
+            return results
+
+        with own_random_numbers(self._inputs, seed):
+            return run_program(self._program, self._inputs, ways, step)[-1]
+
+    def _dither(
+        self,
+        half: torch.dtype | None,
+        generator: torch.Generator,
+        node: fx.Node,
+        operands: list[Operands],
+        results: list[Any],
+    ) -> None:
+        for value, own in zip(tensors_in(results[-1]), self.dtypes.get(node, ()), strict=False):
+            dtype = narrowest(own, half)
+            if own in FLOATS and (is_inexact := value.to(dtype) != value).any():
+                noise = (torch.rand(value.shape, generator=generator) - 0.5).to(value)
+                rounded = (value + value * noise * torch.finfo(dtype).eps).to(dtype)
+                value.copy_(torch.where(is_inexact & rounded.isfinite(), rounded, value))
+
+
+class _Nearby(Widened):
+    def __init__(self, dtype: torch.dtype, seed: int) -> None:
+        super().__init__(dtype)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def take(self, value: torch.Tensor, kind: InputKind) -> torch.Tensor:
+        is_free = kind in (InputKind.PARAMETER, InputKind.USER_INPUT)
+        if not is_free or value.dtype not in FLOATS or value.numel() < 2:
+            return super().take(value, kind)
+        noise = torch.randn(value.shape, generator=self._generator).to(value)
+        return super().take(value + noise * value.float().std() / 2, kind)
+
+
+class _Pushed(Widened):
+    """Runs 0 and 1 push all elements up and down. Each later pair pushes by chance, and back."""
+
+    def __init__(self, dtype: torch.dtype, sizes: dict[fx.Node, float], number: int) -> None:
+        super().__init__(dtype)
+        self._sizes, self._sign = sizes, (-1) ** number
+        self._generator = torch.Generator().manual_seed(number // 2) if number > 1 else None
+
+    def call(self, node: fx.Node, operands: Operands, autocast: Any) -> Any:
+        if node not in self._sizes:
+            return super().call(node, operands, autocast)
+        operands, moved = tree_map(self.widened, operands), dict[int, torch.Tensor]()
+        for value in tipping_operands(node, operands):
+            # The sides of a comparison go opposite ways.
+            by: Any = self._sizes[node] * self._sign * (-1) ** len(moved)
+            if self._generator is not None:
+                by *= torch.randn(value.shape, generator=self._generator).sign().to(value.device)
+            new = pushed(node, operands, value, by)
+            is_written = mutates(node) and value is operands[0][0]
+            moved[id(value)] = value.copy_(new) if is_written else new
+        return super().call(node, tree_map(lambda v: moved.get(id(v), v), operands), autocast)
