@@ -2,10 +2,11 @@
 
 import argparse
 import collections
-import itertools
 import math
 import random
+from types import MappingProxyType
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.onnx.graphs import constant_of, new_constant
+from torch_dtype_passes.onnx.graphs import constant_of, follow_with, new_constant, new_node
 from torch_dtype_passes.onnx.metadata import origin_of
 
 from . import models
@@ -76,7 +77,48 @@ def wrong_axis(node, rng):
     return True
 
 
+def integer_off_by_one(node, rng):
+    tensors = {i: constant_of(value) for i, value in enumerate(node.inputs) if value is not None}
+    whole = [i for i, t in tensors.items() if t is not None and t.dtype.is_integer()]
+    if whole and node.op_type in ("Add", "Mul", "Mod", "Greater"):
+        node.replace_input_with(whole[0], new_constant(tensors[whole[0]].numpy() + 1, node))
+        return True
+    return False
+
+
+def one_element_of_garbage(node, rng):
+    """NaN or inf in a float output, or a number far off in an integer one."""
+    value = node.outputs[0]
+    if not value.is_graph_output() or value.dtype == ir.DataType.BOOL:
+        return False
+    garbage = np.zeros(value.shape.numpy(), value.dtype.numpy())
+    far = 10**6 if value.dtype.is_integer() else rng.choice([math.nan, math.inf])
+    garbage.flat[rng.randrange(garbage.size)] = far
+    addition = new_node("Add", [value, new_constant(garbage, node)], node, value.dtype)
+    follow_with(value, addition, "spoiled").shape = value.shape
+    return True
+
+
 FAULTS = [another_op, constant_off_by_a_tenth, dropped_cast, swapped_operands, wrong_axis]
+INTEGER_FAULTS = [integer_off_by_one, one_element_of_garbage, another_op, wrong_axis]
+TOLERANCE = 0.05  # For the share of integers that differ, and for the metric.
+
+
+class WithIntegers(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args):
+        y = self.model(*args)
+        rows = y.reshape(-1, y.shape[-1])
+        places = torch.arange(rows.numel()).reshape(rows.shape)
+        return rows.argmax(-1) * 3 + 1, (rows > 0.1).long() * 2, places % 7 + (places > 5)
+
+
+def changed_choices(got, want):
+    """It overlooks a NaN in place of the largest value, and any small one that is ruined."""
+    return (got.argmax(-1) != want.argmax(-1)).float().mean().item()
 
 
 def planted(graph, fault, rng):
@@ -90,39 +132,70 @@ def planted(graph, fault, rng):
     return node and (copy, origin_of(node).module)
 
 
-def movement(graph, args, sound_output):
-    """How far the fault moves the output, without `verify`. None if the graph is invalid."""
+def outputs_of(graph, args):
+    """Without `verify`. None if the graph is invalid."""
     try:
         onnx.checker.check_model(ir.to_proto(graph), full_check=True)
-        moved = relative_error(StrictRunner(graph)(*args)[0], sound_output)
+        return StrictRunner(graph)(*args)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, tdp.DtypeError):
         return None
-    return math.inf if math.isnan(moved) else moved
 
 
 class Subject:
+    """A model with a float output, at the default limit."""
+
+    kind, faults, terms = "float", FAULTS, MappingProxyType({})
+
     def __init__(self, name, mode):
         exact, exact_args, _ = models.build(name, "fp32")
         model, self.args, _ = models.build(name, mode)
-        self.name, self.program = f"{name} {mode}", torch.export.export(model, self.args)
-        self.graph = tdp.export(self.program).model
-        self.output = StrictRunner(self.graph)(*self.args)[0]
         self.eager_error = relative_error(model(*self.args), exact(*exact_args))
+        self.name, self.program = f"{name} {mode}", torch.export.export(self.wrap(model), self.args)
+        self.graph = tdp.export(self.program).model
+        self.outputs = StrictRunner(self.graph)(*self.args)
+
+    def wrap(self, model):
+        return model
+
+    def matters(self, outputs):
+        return not relative_error(outputs[0], self.outputs[0]) <= 10 * self.eager_error
+
+
+class UnderAMetric(Subject):
+    kind, faults = "metric", (*FAULTS, one_element_of_garbage)
+    terms = MappingProxyType({"metric": changed_choices, "tolerance": 0.5})
+
+    def matters(self, outputs):
+        return not outputs[0].isfinite().all() or changed_choices(*outputs, *self.outputs) > 0.75
+
+
+class IntegerSubject(Subject):
+    kind, faults, terms = "integer", INTEGER_FAULTS, MappingProxyType({"tolerance": TOLERANCE})
+
+    def wrap(self, model):
+        return WithIntegers(model)
+
+    def matters(self, outputs):
+        """Many are wrong, one is far off, or one that no float feeds is wrong at all."""
+        gaps = [(got - want).abs() for got, want in zip(outputs, self.outputs, strict=True)]
+        is_gross = any(gap.max() > 1e5 or gap.bool().float().mean() > 0.5 for gap in gaps)
+        return is_gross or gaps[-1].any()
 
 
 def plant(subjects, count, rng):
     tallies = collections.defaultdict(collections.Counter)
-    pairs = list(itertools.product(subjects, FAULTS))
+    pairs = [(subject, fault) for subject in subjects for fault in subject.faults]
     while sum(tally["planted"] for tally in tallies.values()) < count:
         subject, fault = rng.choice(pairs)
         if (found := planted(subject.graph, fault, rng)) is None:
             continue
         graph, module = found
-        moved = movement(graph, subject.args, subject.output)
-        tally = tallies[fault.__name__.replace("_", " "), "invalid" if moved is None else "valid"]
+        outputs = outputs_of(graph, subject.args)
+        tally = tallies[fault.__name__.replace("_", " "), "valid" if outputs else "invalid"]
         tally["planted"] += 1
-        if moved is None or moved > 10 * subject.eager_error:
-            verdict = tdp.verify(subject.program, graph, subject.args)
+        fits = outputs and [o.shape for o in outputs] == [o.shape for o in subject.outputs]
+        if not fits or subject.matters(outputs):
+            verdict = tdp.verify(subject.program, graph, subject.args, **subject.terms)
             named = verdict.first_divergence and verdict.first_divergence.module
             tally.update(matter=1, failed=int(not verdict.ok), located=int(named == module))
             if named != module:
@@ -130,7 +203,7 @@ def plant(subjects, count, rng):
     columns = "planted", "matter", "failed", "located"
     rows = [(*key, *(tally[c] for c in columns)) for key, tally in sorted(tallies.items())]
     rows.append(("all", "", *(sum(tally[c] for tally in tallies.values()) for c in columns)))
-    show(("fault", "the graph is", *columns), rows)
+    show((f"fault ({subjects[0].kind})", "the graph is", *columns), rows)
 
 
 def fresh(x):
@@ -146,20 +219,21 @@ def one_number(dtype):
     layers = nn.Linear(32, 64), nn.SiLU(), nn.LayerNorm(64), nn.Linear(64, 64), nn.SiLU()
     args = (torch.randn(1, 32).to(dtype),)
     program = torch.export.export(nn.Sequential(*layers, nn.Linear(64, 1)).to(dtype).eval(), args)
-    return f"one number, {dtype}", program, tdp.export(program).model, args
+    return f"one number, {dtype}", program, tdp.export(program).model, args, {}
 
 
 def sound(subjects, count):
-    cases = [(s.name, s.program, s.graph, s.args) for s in subjects]
-    cases += [one_number(dtype) for dtype in (torch.float16, torch.bfloat16) for _ in range(4)]
+    cases = [(s.name, s.program, s.graph, s.args, s.terms) for s in subjects]
+    if subjects[0].kind == "float":
+        cases += [one_number(dtype) for dtype in (torch.float16, torch.bfloat16) for _ in range(4)]
     rows = collections.Counter()
-    for name, program, graph, args in cases:
+    for name, program, graph, args, terms in cases:
         samples = [tuple(map(fresh, args)) for _ in range(math.ceil(count / len(cases)))]
-        verdict = tdp.verify(program, graph, samples=samples)
+        verdict = tdp.verify(program, graph, samples=samples, **terms)
         rows.update({(name, "runs"): verdict.samples, (name, "alarms"): verdict.failed_samples})
     names = dict.fromkeys(name for name, *_ in cases)
     show(
-        ("model", "sound runs", "false alarms"),
+        (f"model ({subjects[0].kind})", "sound runs", "false alarms"),
         [(n, rows[n, "runs"], rows[n, "alarms"]) for n in names],
     )
 
@@ -170,13 +244,16 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=400)
     parser.add_argument("--sound", type=int, default=1000, help="how many runs of sound graphs")
+    parser.add_argument("--kinds", nargs="+", default=["float", "integer", "metric"])
     options = parser.parse_args()
     quiet()
-    subjects = [Subject(name, mode) for name in models.TINY for mode in models.HALF_MODES]
-    torch.manual_seed(options.seed)
-    plant(subjects, options.faults, random.Random(options.seed))
-    if options.sound:
-        sound(subjects, options.sound)
+    for kind, share in ((Subject, 1), (IntegerSubject, 4), (UnderAMetric, 4)):
+        if kind.kind in options.kinds:
+            subjects = [kind(name, mode) for name in models.TINY for mode in models.HALF_MODES]
+            torch.manual_seed(options.seed)
+            plant(subjects, options.faults // share, random.Random(options.seed))
+            if options.sound:
+                sound(subjects, options.sound // share)
 
 
 if __name__ == "__main__":

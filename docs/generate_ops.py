@@ -24,7 +24,11 @@ def describe(entry):
             dtypes -= group
             names.append(name)
     text = ", ".join(names + sorted(map(name_of, dtypes))) + "*" * (entry.when is not None)
-    return f"{text} below opset {entry.whole_from}" if entry.whole_from else text
+    return (
+        f"{text} below opset {entry.whole_from}, and some calls from there on"
+        if entry.whole_from
+        else text
+    )
 
 
 def page():

@@ -3,8 +3,10 @@ import math
 import pytest
 import torch
 from helpers import (
+    CPU,
     HALVES,
     Function,
+    assert_right,
     casts,
     check_drop_in,
     check_export,
@@ -16,6 +18,7 @@ from helpers import (
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import torch_dtype_passes as tdp
+from benchmarks.attention_forms import Form, forms, outcome
 from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 
@@ -87,3 +90,50 @@ def test_an_overflow_is_not_hidden_as_zeros():
     args = (*randn(3, 1, 2, 4, 8, scale=300).unbind(), torch.ones(4, 4, dtype=torch.bool))
     program = tdp.export(Function(attention), args)
     assert StrictRunner(program.model)(*args)[0].isnan().any()
+
+
+@pytest.mark.parametrize(
+    "form", [form._replace(is_dynamic=False) for form in forms(0, (23, 24))][::9], ids=str
+)
+def test_a_slice_of_every_form(form):
+    assert outcome(form) in ("the Attention op", "plain ops", "eager refuses it")
+
+
+@pytest.mark.parametrize("target", ["onnx", CPU])
+@pytest.mark.parametrize(
+    ("heads", "mask", "is_dynamic", "ops"),
+    [
+        ("plain", "B11K", False, "the Attention op"),
+        ("plain", "B11K", True, "the Attention op"),
+        ("grouped by one", "causal", False, "the Attention op"),
+        ("plain", "BHQ1", False, "plain ops"),
+        ("rank 3", "none", False, "plain ops"),
+        ("shared keys", "none", False, "plain ops"),
+    ],
+)
+def test_the_attention_op_is_for_the_forms_that_it_takes(heads, mask, is_dynamic, ops, target):
+    form = Form(heads, mask, True, (3, 6), None, torch.float16, is_dynamic, 23, target)
+    assert outcome(form) == ops
+
+
+def test_a_dynamic_batch_that_broadcasts():
+    q, k, v = heads(torch.float32)
+    args = q, k[:1], v[:1]
+    shapes = (tuple({0: torch.export.Dim.AUTO} for _ in args),)
+    check_export(attention, *args, dynamic_shapes=shapes, opset_version=23)
+
+
+def test_dropout_in_attention_is_not_left_out():
+    model = Function(lambda *qkv: attention(*qkv, dropout_p=0.5))
+    assert "RandomUniformLike" in op_types(
+        tdp.export(model, heads(torch.float32), opset_version=23)
+    )
+
+
+def test_a_key_padding_mask_from_the_stock_exporter():
+    args = (
+        *heads(torch.float32),
+        torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])[:, None, None] > 0,
+    )
+    stock = torch.onnx.export(Function(attention), args, opset_version=23, verbose=False)
+    assert_right(tdp.legalize(stock, CPU), attention(*args), args)

@@ -3,7 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, DYNAMIC, Function, assert_right, op_types, randn
+from helpers import (
+    CPU,
+    DYNAMIC,
+    Function,
+    assert_right,
+    check_export,
+    first_axis_dynamic,
+    op_types,
+    randn,
+)
 
 import torch_dtype_passes as tdp
 
@@ -69,3 +78,14 @@ def test_a_real_signal_along_the_first_axis(dtype):
 
 def test_float64_is_resized_by_the_exact_factor():
     check_sizes(lambda x: F.interpolate(x, scale_factor=0.6, mode="linear"), [8, 11], torch.float64)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1, None])
+def test_repeat_by_a_dynamic_size(dim):
+    def function(x, frames):
+        return x.repeat_interleave(frames.shape[0], dim=dim)
+
+    args = torch.randn(2, 4), torch.randn(3)
+    program = check_export(function, *args, dynamic_shapes=first_axis_dynamic(args))
+    others = torch.randn(3, 4), torch.randn(5)
+    assert_right(program, function(*others), others)

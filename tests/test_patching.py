@@ -1,12 +1,17 @@
 import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
+import transformers
 from helpers import CPU, Function, assert_right, casts, half, randn
 from torch.onnx import export as imported_before
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.reasons import TARGET_KEY
 
 MODEL, ARGS = Function(lambda x: (x * 1e5).tanh()), (half(1e-5, 2e-5),)
 
@@ -55,3 +60,36 @@ def test_a_bad_option_fails_before_anything_is_patched(options):
     with pytest.raises((TypeError, ValueError)), tdp.patch_torch_onnx(**options):
         pytest.fail("The block ran.")
     assert torch.onnx.export is imported_before
+
+
+def test_a_thread_has_the_options_of_its_own_block():
+    entered, finished = threading.Event(), threading.Event()
+
+    def other():
+        with tdp.patch_torch_onnx(opmath=True):
+            entered.set()
+            finished.wait(60)
+
+    with tdp.patch_torch_onnx(), ThreadPoolExecutor(2) as pool:
+        pool.submit(other)
+        entered.wait(60)
+        own, without_a_block = library_code(), pool.submit(library_code).result()
+        finished.set()
+    assert (set(casts(own)), set(casts(without_a_block))) == ({"safety"}, {"opmath"})
+
+
+def test_the_exporter_of_transformers():
+    exporters = pytest.importorskip("transformers.exporters")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
+    config = transformers.LlamaConfig(num_hidden_layers=1, pad_token_id=0, **sizes)
+    model, ids = transformers.LlamaForCausalLM(config).half().eval(), torch.randint(3, 32, (1, 5))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    with tdp.patch_torch_onnx():
+        parts = exporters.OnnxExporter().export_for_generation(
+            model, inputs, exporters.OnnxConfig()
+        )
+    for part in parts.components.values():
+        assert part.program.metadata_props[TARGET_KEY] == "onnx"
+        onnx.checker.check_model(ir.to_proto(part.program), full_check=True)
+    options = {**inputs, "max_new_tokens": 3, "do_sample": False}
+    assert parts.generate(**options).tolist() == model.generate(**options).tolist()

@@ -7,7 +7,6 @@ from helpers import (
     DYNAMIC,
     Function,
     assert_same,
-    aten,
     check_drop_in,
     check_export,
     copies,
@@ -279,8 +278,17 @@ def test_a_module_is_refused_with_a_remedy(function):
         function(nn.Linear(2, 2))
 
 
-def test_a_missing_value_is_named():
+def test_a_missing_value_is_made_again():
+    x = randn(2)
+    program = exported(lambda x: x.tanh() + torch.arange(2), x)
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            del node.meta["val"]
+    assert_same(tdp.promote_types(program).module()(x), x.tanh() + torch.arange(2))
+
+
+def test_a_missing_value_of_an_input_is_named():
     program = exported(lambda x: x.tanh() + 1, randn(2))
-    del program.graph.find_nodes(op="call_function", target=aten.tanh.default)[0].meta["val"]
-    with pytest.raises(tdp.DtypeError, match=r"'tanh' has no meta\[\"val\"\]"):
+    del program.graph.find_nodes(op="placeholder")[0].meta["val"]
+    with pytest.raises(tdp.DtypeError, match=r"'args_0' has no meta\[\"val\"\]"):
         tdp.promote_types(program)

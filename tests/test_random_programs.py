@@ -1,5 +1,6 @@
 """Random mixed-dtype programs against eager. `make fuzz` runs these for much longer."""
 
+import contextlib
 import operator
 
 import onnx
@@ -18,6 +19,7 @@ from helpers import (
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from test_aliasing import MAKERS
 from test_infer_dtypes import assert_agrees_with_export
 
 import torch_dtype_passes as tdp
@@ -184,3 +186,47 @@ def test_the_final_onnx_keeps_eagers_dtypes_and_values(program, opmath, target, 
     assert_same(StrictRunner(result.model)(*copies(args)), want)
     if target != "onnx":
         assert_same(result(*copies(args)), want)
+
+
+WRITES = {
+    "add_": lambda view: view.add_(1),
+    "neg_": torch.Tensor.neg_,
+    "add_ of a wider dtype": lambda view: view.add_(torch.ones(view.shape, dtype=torch.float64)),
+    "fill_": lambda view: view.fill_(3),
+    "assignment": lambda view: view.__setitem__(0, 2),
+    "out": lambda view: torch.mul(view.clone(), 2, out=view),
+    "none": lambda view: None,
+}
+
+
+@st.composite
+def programs_with_views(draw):
+    """Each step takes a view of some value, writes to some value, and reads one in float32."""
+    makers = st.sampled_from([name for name in MAKERS if name != "as_strided"])
+    place = st.integers(0, 9)
+    step = st.tuples(makers, place, st.sampled_from(list(WRITES)), place, place, st.booleans())
+    steps = draw(st.lists(step, min_size=1, max_size=4))
+
+    def function(x):
+        values, read = [x + 1], []
+        for maker, source, write, written, seen, with_grad in steps:
+            square = [value for value in values if value.shape == x.shape]
+            with contextlib.nullcontext() if with_grad else torch.no_grad():
+                values.append(MAKERS[maker](square[source % len(square)]))
+                WRITES[write](values[written % len(values)])
+            read.append(values[seen % len(values)] + torch.zeros(1))
+        return *read, *(value.clone() for value in values)
+
+    x = torch.arange(16).reshape(4, 4).to(draw(st.sampled_from([torch.float16, torch.float32])))
+    try:
+        return function, x, steps, function(x)
+    except RuntimeError:  # Eager refuses some views of a view, and some writes.
+        assume(False)
+
+
+@given(programs_with_views(), st.sampled_from(OPMATH))
+def test_no_write_through_any_view_is_lost(program, opmath):
+    function, x, _, want = program
+    exported = capture(function, (x,))
+    assert_same(tdp.promote_types(exported, opmath).module()(x), want)
+    assert_same(tdp.export(exported, opmath=opmath, target=CPU)(x), want)

@@ -15,6 +15,7 @@ from helpers import (
     Function,
     assert_right,
     assert_same,
+    casts,
     check_drop_in,
     check_export,
     first_axis_dynamic,
@@ -376,3 +377,51 @@ def test_float64_boxes_are_refused():
     args = torch.cat([corners, corners + 30], 1), torch.rand(8).double()
     with pytest.raises(tdp.DtypeError, match=r"NonMaxSuppression in float64.*allow_narrowing"):
         tdp.export(Function(lambda boxes, scores: nms(boxes, scores, 0.3)), args, target=CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, zero: x / zero,
+        lambda x, zero: 1 / (x * zero),
+        lambda x, zero: x / torch.full_like(x, zero),
+        lambda x, zero: 1 / torch.nn.functional.pad(x, (1, 1), value=zero),
+    ],
+)
+def test_zeros_of_either_sign_stay_apart(function, dtype):
+    check_export(lambda x: (function(x, 0.0), function(x, -0.0)), torch.ones(2, dtype=dtype))
+
+
+def _read_after_out(x):
+    out = x.new_zeros(6)
+    before = out + 1
+    torch.mul(x, x, out=out)
+    return before, out * 2
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.add(x, 1, out=torch.empty(0)),
+        lambda x: torch.add(x, 1, out=torch.empty(0, dtype=torch.float64)),
+        lambda x: torch.cat([x, x], out=torch.empty(0)),
+        lambda x: torch.max(x, 1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64))),
+        _read_after_out,
+    ],
+)
+def test_an_out_argument_is_resized(function):
+    check_export(function, torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("opset", [18, 20])
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"])
+def test_any_and_all_cast_only_where_bools_cannot_be_reduced(target, opset):
+    x, shapes = torch.rand(2, 3) > 0.5, (({1: torch.export.Dim.DYNAMIC},),)
+    options = {"target": target, "opset_version": opset, "dynamic_shapes": shapes}
+    program = check_export(lambda x: (x.any(1), x.all(1)), x, **options)
+    is_native = opset == 20 and target in ("onnx", "onnxruntime-cpu")
+    assert set(casts(program)) == (set() if is_native else {"target"})
+    empty = x[:, :0]
+    assert_right(program, (empty.any(1), empty.all(1)), (empty,), plain=False)

@@ -8,7 +8,7 @@ from torch_dtype_passes.compat.single_calls import NeedsWholeProgram
 from torch_dtype_passes.fx.grad_regions import dissolve_grad_regions
 from torch_dtype_passes.fx.passes.decompose_calls import decompose_calls
 from torch_dtype_passes.fx.passes.remove_simple_writes import remove_simple_writes
-from torch_dtype_passes.fx.passes.skip_idle_dropout import skip_idle_dropout
+from torch_dtype_passes.fx.passes.spell_out_views import spell_out_views
 
 aten = torch.ops.aten
 
@@ -54,7 +54,7 @@ def test_an_idle_dropout_is_skipped_only_before_a_write():
         before = F.dropout(y, training=False).cos()
         return before, F.dropout(y.neg_(), training=False)
 
-    assert after(skip_idle_dropout, function) == lines("""
+    assert after(spell_out_views, function) == lines("""
         %0 float32 = sin(a)
         %1 float32 = cos(%0)
         %2 float32 = neg_(%0)

@@ -36,6 +36,7 @@ class OnnxruntimeCpu(Backend):
     name = "onnxruntime-cpu"
     workarounds = MappingProxyType(
         {
+            **Backend.workarounds,
             "Cast": cpu_workarounds.overflow_to_infinity,
             "DFT": cpu_workarounds.mend_fourier_transform,
             "MatMul": cpu_workarounds.hide_batch_transposes,

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
+from .trees import tree_leaves, tree_map
 
 _EXPORTER = "torch.onnx._internal.exporter"
 
@@ -100,7 +101,10 @@ def capture(
 ) -> ExportedProgram:
     """``torch.export.export``, with the settings and fallbacks of the stock exporter."""
     name_dims = private(f"{_EXPORTER}._dynamic_shapes", "convert_str_to_export_dim")
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # It goes by tensor identity.
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     shapes, _ = name_dims(dynamic_shapes)
+    args, kwargs = _all_distinct((args, kwargs))
     # Models may ask `torch.onnx.is_in_onnx_export()`.
     flagged = private(f"{_EXPORTER}._flags", "set_onnx_exporting_flag")
     errors = []
@@ -111,6 +115,19 @@ def capture(
         errors.append(result.exception)
     failure = private(f"{_EXPORTER}._errors", "TorchExportError")
     raise failure(f"torch.export could not capture the model: {errors[0]}") from errors[0]
+
+
+def _all_distinct(inputs: Any) -> Any:
+    """One tensor that is given twice would be traced as one input."""
+    seen: set[int] = set()
+
+    def distinct(leaf: Any) -> Any:
+        is_repeated = isinstance(leaf, torch.Tensor) and id(leaf) in seen
+        seen.add(id(leaf))
+        return leaf.detach().clone() if is_repeated else leaf
+
+    tensors = [id(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    return inputs if len(set(tensors)) == len(tensors) else tree_map(distinct, inputs)
 
 
 def translated_ops(registry: Any) -> set[Any]:
@@ -135,9 +152,27 @@ def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> E
     return decomposed
 
 
+class _NegativeZero(float):
+    """The exporter keeps its constants in a dict, where -0.0 would find 0.0."""
+
+    def __hash__(self) -> int:
+        return 1
+
+
+def _keep_zeros_apart(module: torch.nn.Module) -> None:
+    def marked(value: Any) -> Any:
+        return _NegativeZero(value) if type(value) is float and str(value) == "-0.0" else value
+
+    for graph in (part.graph for part in module.modules() if isinstance(part, fx.GraphModule)):
+        for node in graph.nodes:
+            if any(marked(v) is not v for v in (*node.args, *node.kwargs.values())):
+                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), marked)
+
+
 def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
     """Translates a decomposed program, minus the stock promotion pass. Erases its assertions."""
     private(f"{_EXPORTER}._fx_passes", "remove_assertion_nodes")(program.graph_module)
+    _keep_zeros_apart(program.graph_module)
     translate = private(f"{_EXPORTER}._core", "_exported_program_to_onnx_program")
     # It means to leave constant outputs out of the ONNX graph, but gets past None only.
     output = program.graph.output_node()

@@ -1,13 +1,15 @@
-"""Attention that stays in its dtype, for opsets without the Attention op."""
+"""Attention that stays in its dtype, for the opsets and the calls that have no Attention op."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compat.symbols import example_size
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import as_tensor, decomposes
+from .registry import as_tensor, decomposes, is_static
 
 
 def narrow_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -26,7 +28,32 @@ def zero_drowned_queries(query: Tensor, is_drowned: Tensor) -> Tensor:
     return torch.where(is_drowned, 0, query)
 
 
-@decomposes(aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23)
+def _is_beyond_the_op(arguments: Any) -> bool:
+    """ONNX's Attention broadcasts only its mask, and not along the keys."""
+    query, key, value = tensors = [arguments[name] for name in ("query", "key", "value")]
+    if any(t.ndim != 4 or any(is_static(n, 0) for n in t.shape) for t in tensors):
+        return True
+    scale, mask = arguments.get("scale"), arguments.get("attn_mask")
+    # onnxruntime has no float64 kernel, and both it and ONNX take the root of the scale.
+    has_plain_scale = scale is None or (type(scale) in (int, float) and scale > 0)
+    if arguments.get("dropout_p") or query.dtype == torch.float64 or not has_plain_scale:
+        return True
+    sizes = [(query.shape[0], key.shape[0]), *zip(key.shape[:2], value.shape[:2], strict=True)]
+    if not arguments.get("enable_gqa"):
+        sizes.append((query.shape[1], key.shape[1]))
+    if mask is not None:
+        sizes.append((mask.shape[-1] if mask.ndim else 1, key.shape[2]))
+    return any(_may_differ(*pair) for pair in sizes)
+
+
+def _may_differ(a: Any, b: Any) -> bool:
+    """Sizes that are the same in the example stay so, since export assumes no new broadcast."""
+    return str(a) != str(b) and (example_size(a) is None or example_size(a) != example_size(b))
+
+
+@decomposes(
+    aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23, even_then=_is_beyond_the_op
+)
 def attention(
     query: Tensor,
     key: Tensor,

@@ -1,7 +1,7 @@
 """The decorator that registers a decomposition, and finding the one for a call."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,8 @@ class Decomposition:
     when: Callable[[Mapping[str, Any]], bool] | None = None
     # The opset that has the op itself. Only `export` knows the opset, so only it decomposes these.
     whole_from: int | None = None
+    # The calls that the op of that opset cannot take.
+    even_then: Callable[[Mapping[str, Any]], bool] | None = None
     # Eager's answer needs each half result rounded, and runtimes skip roundings unless casts spell
     # them out. So each op widens for safety on its own.
     rounds_each_step: bool = False
@@ -57,13 +59,16 @@ def decomposes(
     dtypes: Collection[torch.dtype] = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,
     whole_from: int | None = None,
+    even_then: Callable[[Mapping[str, Any]], bool] | None = None,
     rounds_each_step: bool = False,
     for_onnx: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``."""
 
     def register(function: Function) -> Function:
-        entry = Decomposition(function, dtypes, when, whole_from, rounds_each_step, for_onnx)
+        entry = Decomposition(
+            function, dtypes, when, whole_from, even_then, rounds_each_step, for_onnx
+        )
         for op in (overload for given in ops for overload in overloads(given)):
             if not written_arguments(op):
                 _BUILT_IN[op] = (*_BUILT_IN.get(op, ()), entry)
@@ -91,12 +96,15 @@ def decompositions_with(
 ) -> Decompositions:
     """The built-in decompositions that ``opset`` needs, with a user's on top."""
 
-    def is_wanted(entry: Decomposition) -> bool:
-        is_whole = entry.whole_from is not None and (not opset or opset >= entry.whole_from)
-        return not is_whole and (for_onnx or not entry.for_onnx)
+    def needed(entry: Decomposition) -> Decomposition | None:
+        if entry.whole_from is None or (opset and opset < entry.whole_from):
+            return entry if for_onnx or not entry.for_onnx else None
+        return replace(entry, when=entry.even_then) if opset and entry.even_then else None
 
     table = {
-        op: kept for op, found in _BUILT_IN.items() if (kept := tuple(filter(is_wanted, found)))
+        op: kept
+        for op, found in _BUILT_IN.items()
+        if (kept := tuple(filter(None, map(needed, found))))
     }
     for key, function in (custom or {}).items():
         if not isinstance(key, OpOverload | OpOverloadPacket) or not callable(function):

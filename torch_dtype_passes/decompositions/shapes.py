@@ -93,3 +93,28 @@ def _register_cropping(op: Any) -> None:
 _register_cropping(aten.pad.default)
 for _name in (f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)):
     _register_cropping(getattr(aten, _name).default)
+
+
+@mends(aten.diagonal_scatter)
+def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    if is_static(diagonal.shape[-1], 0):
+        return x.clone()
+    last = [dim1 % x.ndim, dim2 % x.ndim]
+    order = [dim for dim in range(x.ndim) if dim not in last] + last
+    matrices = x.permute(order)
+    rows, columns = (torch.arange(n, device=x.device) for n in matrices.shape[-2:])
+    by_row = diagonal.index_select(-1, (rows + min(offset, 0)).clamp(0, diagonal.shape[-1] - 1))
+    is_on_it = columns - rows.unsqueeze(-1) == offset
+    result = torch.where(is_on_it, by_row.unsqueeze(-1), matrices)
+    return result.permute([order.index(dim) for dim in range(x.ndim)])
+
+
+@mends(aten.repeat_interleave.self_int, when=lambda given: type(given["repeats"]) is not int)
+def repeat_interleave(x: Tensor, repeats: int, dim: int | None, **_: Any) -> Tensor:
+    """Stock puts a dynamic count on the wrong axis."""
+    if dim is None:
+        x, dim = x.reshape(-1), 0
+    dim %= x.ndim
+    before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+    repeated = x.unsqueeze(dim + 1).expand(*before, size, repeats, *after)
+    return repeated.reshape(*before, size * repeats, *after)

@@ -26,6 +26,8 @@ from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from .diagnostics import Diagnostics
+from .example_call import ExampleCall, warn_about_merged_inputs
+from .fixed_state import noting_assigned_buffers, warn_about_fixed_state
 from .pipeline import finish_translation, legalized_copy
 from .saving import save
 from .translating import translate
@@ -94,27 +96,32 @@ def export(
     if isinstance(f, str | os.PathLike):
         require_writable(f)
 
-    call = _Call(args, kwargs, dynamic_shapes, input_names, output_names)
+    call = ExampleCall(args, kwargs, dynamic_shapes, input_names, output_names)
     with (
         graph_work(),
         Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
     ):
-        if not isinstance(model, ExportedProgram):
+        assigned: list[str] = []
+        if isinstance(model, ExportedProgram):
+            warn_about_merged_inputs(model)
+        else:
             call = call.completed(model, dynamic_axes)
-            model = onnx_exporter.capture(model, call.args, call.kwargs, call.shapes, bool(verbose))
+            with noting_assigned_buffers(model, assigned):
+                model = onnx_exporter.capture(
+                    model, call.args, call.kwargs, call.shapes, bool(verbose)
+                )
             note_current_state(model.graph_module)
         diagnostics.captured(model, dump_exported_program)
         with autocast_disabled():  # Its casts are in the graph from here on.
             names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
             program = translate(model, policy, opset, translations, keeps_names=not names_all)
+        warn_about_fixed_state(program, assigned)
         diagnostics.say("Optimize and legalize the ONNX graph...")
         finish_translation(program.model, opset, optimize, target)
         if record := lowering_record_of(model):
             record.store_in(program.model)
             _name_outputs_as_in(model, program)
-        onnx_exporter.rename_onnx_interface(
-            program, call.input_names, call.output_names, call.shapes
-        )
+        call.name_interface(program, model)
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
         diagnostics.translated(program)
@@ -169,31 +176,3 @@ def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> No
         )
     if isinstance(model, torch.nn.Module) and model.training:
         warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """The example call, and the names for the ONNX graph's interface."""
-
-    args: Any
-    kwargs: dict[str, Any] | None
-    shapes: Any
-    input_names: Sequence[str] | None
-    output_names: Sequence[str] | None
-
-    def completed(self, model: Any, dynamic_axes: Mapping[str, Any] | None) -> "_Call":
-        """With the shorthands of ``torch.onnx.export`` written out."""
-        args, kwargs, shapes = self.args, self.kwargs, self.shapes
-        inputs, outputs = self.input_names, self.output_names
-        args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-        if onnx_exporter.has_own_examples(model) and not args and not kwargs:
-            args, kwargs = model.example_arguments()
-            inputs, outputs = inputs or model.input_names(), outputs or model.output_names()
-            shapes = shapes or model.dynamic_shapes()
-        if not kwargs and args and isinstance(args[-1], dict):
-            args, kwargs = args[:-1], args[-1]
-        if shapes is None and dynamic_axes is not None:
-            shapes, args, kwargs = onnx_exporter.dynamic_axes_to_shapes(
-                model, args, kwargs, dynamic_axes, inputs, outputs
-            )
-        return _Call(args, kwargs, shapes, inputs, outputs)

@@ -20,7 +20,8 @@ from ..rules.rule import Rule
 from .exporting import export
 
 _lock = threading.Lock()
-_blocks: dict[object, dict[str, Any]] = {}  # The options of each open block, the innermost last.
+# The thread and the options of each open block, the innermost last.
+_blocks: dict[object, tuple[int, dict[str, Any]]] = {}
 _patches = contextlib.ExitStack()
 
 
@@ -34,8 +35,8 @@ def patch_torch_onnx(
 ) -> Iterator[None]:
     """Inside this block, ``torch.onnx.export`` is `export` with these options, in every thread.
 
-    The innermost block's options apply. A call with ``dynamo=False`` goes to the stock exporter,
-    with a warning.
+    A thread gets the options of its own innermost block, or if it has none, of the latest block.
+    A call with ``dynamo=False`` goes to the stock exporter, with a warning.
     """
     Policy.of(opmath, rules, decompositions)  # A bad argument fails here, and not in foreign code.
     block = object()
@@ -52,7 +53,7 @@ def patch_torch_onnx(
                 _patches.enter_context(
                     mock.patch.object(owner, name, _redirected(getattr(owner, name)))
                 )
-        _blocks[block] = options
+        _blocks[block] = threading.get_ident(), options
     try:
         yield
     finally:
@@ -62,11 +63,17 @@ def patch_torch_onnx(
                 _patches.close()
 
 
+def _current_options() -> dict[str, Any] | None:
+    with _lock:
+        blocks = list(_blocks.values())
+    own = [block for block in blocks if block[0] == threading.get_ident()]
+    return (own or blocks)[-1][1] if blocks else None
+
+
 def _redirected(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)  # Libraries read the signature to tell what their torch can do.
     def redirect(model: Any, *args: Any, **kwargs: Any) -> Any:
-        with _lock:
-            options = next(reversed(_blocks.values()), None)
+        options = _current_options()
         if options is None:  # Someone kept this function beyond its block.
             return stock(model, *args, **kwargs)
         if kwargs.get("dynamo", True) or isinstance(model, ExportedProgram):

@@ -13,6 +13,7 @@ from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, dtype_of, op_of, packet_of, value_of
 from ..fx.passes.mend_sizes import mend_sizes
+from ..fx.passes.spell_out_views import spell_out_views
 from ..fx.rewriter import Rewriter
 from ..rules.lattice import FLOATS, HALVES, convert_number
 from ..rules.schemas import CASTS, aten, functional_form, tensor_form
@@ -33,6 +34,7 @@ _DROPPED_BY_RETRACE = {
 
 
 def shield_from_stock_exporter(draft: Draft) -> None:
+    spell_out_views(draft)
     for module in draft.modules():
         rewriter = Rewriter(draft, module.graph)
         for node in list(module.graph.nodes):

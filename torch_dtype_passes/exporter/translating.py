@@ -17,7 +17,7 @@ from ..fx.nodes import all_nodes, origin_of
 from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.passes.promote import Policy
 from ..fx.passes.skip_empty_results import skip_empty_results
-from ..fx.passes.skip_idle_dropout import skip_idle_dropout
+from ..fx.passes.spell_out_views import spell_out_views
 from ..fx.program_draft import ProgramDraft
 from ..fx.promoting import promoted_draft, run_passes
 from ..onnx.graphs import TO_ONNX
@@ -48,12 +48,12 @@ def translate(
     """
     _require_true_lstm_states(exported)
     registry = onnx_exporter.onnx_registry(
-        opset, own_translations() | dict(translations), COMPLEX_TRANSLATIONS
+        opset, own_translations(opset) | dict(translations), COMPLEX_TRANSLATIONS
     )
     late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
     early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
     draft = promoted_draft(exported, dataclasses.replace(policy, decompositions=early))
-    skip_idle_dropout(draft)
+    spell_out_views(draft)
     promoted = draft.finish()
     ours = {op for op, entries in policy.decompositions.items() if entries[0].covers_floats}
     # A call that is still there was declined, say for being complex, and needs the stock one.

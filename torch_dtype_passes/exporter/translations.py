@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import INT64, opset18
+from onnxscript import INT64, opset18, opset23
 
 from ..compat.operators import TO_COPY
 from ..onnx.graphs import TO_ONNX, TO_TORCH, DataType
@@ -43,20 +43,30 @@ def _sym_sqrt(self: Any) -> Any:
 
 
 def _truth_reduction(reduce: Any) -> Callable[..., Any]:
-    """`any` or `all`, with one cast where stock has two. TensorRT cannot reduce bools."""
+    """`any` or `all`, reduced as bool. The stock ones go through int64, at two casts each."""
 
     def translate(self: Any, dim: Any = None, keepdim: bool = False) -> Any:
         truth = op.Cast(self, to=DataType.BOOL)
         if not len(self.shape) or (dim is not None and not isinstance(dim, int) and not dim):
             return truth
-        return _reduce_bools(reduce, truth, [dim] if isinstance(dim, int) else dim, keepdim)
+        return reduce(truth, [dim] if isinstance(dim, int) else dim, keepdims=keepdim)
 
     return translate
 
 
-def _reduce_bools(reduce: Any, truth: Any, axes: Any, keepdim: bool) -> Any:
-    # Over no element, the maximum is the lowest int32 and the minimum the highest.
-    return op.Greater(reduce(op.Cast(truth, to=DataType.INT32), axes, keepdims=keepdim), 0)
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Stock refuses ``enable_gqa`` where each query head has a key head of its own."""
+    attend: Any = opset23.Attention
+    return attend(query, key, value, attn_mask, scale=scale, is_causal=is_causal)[0]
 
 
 def _nonzero(self: Any) -> Any:
@@ -106,7 +116,7 @@ def _cast_complex(
         return op.Identity(self)
     target = TO_TORCH[DataType(dtype)]
     if target == torch.bool:
-        return _reduce_bools(op.ReduceMax, op.Cast(self, to=DataType.BOOL), [-1], False)
+        return op.ReduceMax(op.Cast(self, to=DataType.BOOL), [-1], keepdims=False)
     kept = self if target.is_complex else op.Gather(self, 0, axis=-1)
     return op.Cast(kept, to=TO_ONNX[target.to_real()])
 
@@ -149,11 +159,14 @@ def _slice(self: Any, dim: int = 0, start: Any = None, end: Any = None, step: An
     return op.Slice(self, *(_sizes([usual if n is None else n]) for n, usual in bounds))
 
 
-def own_translations() -> dict[Any, Callable[..., Any]]:
+def own_translations(opset: int) -> dict[Any, Callable[..., Any]]:
+    translations = dict(_TRANSLATIONS)
+    if opset >= 23:
+        translations[aten.scaled_dot_product_attention.default] = _attention
     quantization = torch.ops.quantized_decomposed
     if not hasattr(quantization, "quantize_per_tensor"):  # Defined only once a program imports it.
-        return _TRANSLATIONS
-    return _TRANSLATIONS | {
+        return translations
+    return translations | {
         quantization.quantize_per_tensor.default: _quantize_per_tensor,
         quantization.quantize_per_channel.default: _quantize_per_channel,
     }

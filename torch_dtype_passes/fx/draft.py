@@ -1,5 +1,6 @@
 """A copy of a graph module that passes may edit."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterator
@@ -8,11 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fakes import is_fake
+from ..compat.fakes import fake_mode_of, is_fake, run_fake
 from ..compat.graph_modules import copy_modules, empty_graph_like, is_in_state_dict
 from ..rules.schemas import aten
 from .aliasing import written_bases
-from .nodes import mutates
+from .nodes import mutates, value_of
 
 
 class Draft:
@@ -21,6 +22,8 @@ class Draft:
     def __init__(self, root: Any) -> None:
         """Edits ``root`` itself. `of_module` and `ProgramDraft` make the copy."""
         self.root = root
+        for module in self.modules():
+            _record_missing_values(module.graph)
         self.has_mutation = any(mutates(n) for m in self.modules() for n in m.graph.nodes)
         self.layouts_changed = False
         self.successors: dict[fx.Node, fx.Node] = {}  # What took the place of a replaced node.
@@ -73,6 +76,17 @@ class Draft:
                     view.target = aten.reshape.default
             if isinstance(module, fx.GraphModule):
                 module.recompile()
+
+
+def _record_missing_values(graph: fx.Graph) -> None:
+    """Other libraries insert nodes with no value, and count on the exporter's retrace."""
+    for node in graph.nodes:
+        is_missing = node.op == "call_function" and "val" not in node.meta and node.users
+        if is_missing and all("val" in source.meta for source in node.all_input_nodes):
+            like = [given.meta.get("val") for given in graph.find_nodes(op="placeholder")]
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
+            with fake_mode_of(like), contextlib.suppress(Exception):  # `value_of` reports it.
+                node.meta["val"] = run_fake(node.target, args, kwargs)
 
 
 def copy_graph(source: fx.Graph) -> fx.Graph:

@@ -25,7 +25,7 @@ class Editor:
     def __init__(self, draft: Draft, graph: fx.Graph) -> None:
         self.draft, self.graph = draft, graph
         self._casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
-        self._aliases = Aliases()
+        self._aliases = Aliases(None if graph is draft.root.graph else graph)
         self._casts_by_base: dict[fx.Node, list[tuple[fx.Node, torch.dtype]]] = {}
 
     # Nodes

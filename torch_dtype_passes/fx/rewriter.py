@@ -119,6 +119,11 @@ class Rewriter(Editor):
         destination = arguments[written_arguments(op)[0]]
         kept = {name: arguments[name] for name in parameters(functional) if name in arguments}
         result = self.insert(node, functional, *unbind(functional, kept), node.meta["val"])
+        if str(value_of(destination).shape) != str(value_of(node).shape):
+            # An `out=` of another shape is resized, and nothing that it held is left.
+            destination = self.insert(
+                node, aten.empty_like.default, (result,), {"dtype": dtype_of(node)}, value_of(node)
+            )
         self.set_arguments(node, aten.copy_.default, {"self": destination, "src": result})
         return result
 

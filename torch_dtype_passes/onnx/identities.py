@@ -129,6 +129,16 @@ _FOR_DOUBLES: dict[str, Rewrite] = {
 }
 
 
+def reduce_bools(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
+    """Over no element the maximum is the lowest int32, which a cast back would make true."""
+    op.dtype = DataType.INT32
+    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
+    numbers = cast_before(op.node, x, op.dtype, "target")
+    reduced = op(op.node.op_type, numbers, *axes, **options)
+    reduced.shape = op.node.outputs[0].shape
+    return op("Greater", reduced, 0)
+
+
 def rewrite_for(node: ir.Node) -> Rewrite | None:
     dtype = operand(node).dtype if node.inputs else None
     if dtype in (None, DataType.BOOL):

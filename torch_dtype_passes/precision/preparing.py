@@ -18,7 +18,7 @@ from ..fx.passes.promote import Policy, promote
 from ..fx.passes.remove_simple_writes import remove_simple_writes
 from ..fx.passes.resolve_autocast import resolve_autocast
 from ..fx.passes.simplify_casts import simplify_casts
-from ..fx.passes.skip_idle_dropout import skip_idle_dropout
+from ..fx.passes.spell_out_views import spell_out_views
 from ..fx.program_draft import ProgramDraft
 from ..fx.rewriter import Rewriter
 from ..reasons import FLOAT32_KEY, LOWERING_KEY
@@ -52,7 +52,7 @@ def prepared(
     """The program, and whether it had anything in half."""
     draft = ProgramDraft(exported)
     resolve_autocast(draft)
-    skip_idle_dropout(draft)
+    spell_out_views(draft)
     remove_simple_writes(draft)
     if draft.has_mutation:
         with autocast_disabled():

@@ -78,6 +78,11 @@ def unbind(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...
     return tuple(args), kwargs
 
 
+def call_by_name(op: OpOverload, arguments: Mapping[str, Any]) -> Any:
+    args, kwargs = unbind(op, arguments)
+    return op(*args, **kwargs)
+
+
 def overloads(op: OpOverload | OpOverloadPacket) -> Iterator[OpOverload]:
     """The overload itself, or a packet's overloads that can stand in a graph."""
     if isinstance(op, OpOverload):

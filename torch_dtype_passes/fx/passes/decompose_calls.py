@@ -17,7 +17,7 @@ from ...compat.operators import OpOverload, is_composite, skips_autocast_in_expo
 from ...compat.single_calls import NeedsWholeProgram, tracing_single_calls
 from ...compat.symbols import example_size, expression
 from ...compat.trees import tree_leaves
-from ...rules.schemas import aten, unbind
+from ...rules.schemas import aten, call_by_name
 from ..draft import Draft
 from ..expansion import Expander
 from ..nodes import SYMBOLIC, arguments_of, op_of, packet_of
@@ -45,7 +45,7 @@ def decompose_calls(
             if op is None or not _may_change(op, whole):
                 sizes.share(node)
                 continue
-            call = functools.partial(_call, op)
+            call = functools.partial(call_by_name, op)
             try:
                 result, created = expander.expand(rewriter, node, op, call, arguments_of(node))
             except Exception as error:  # The retrace may do better, or else explains it.
@@ -66,11 +66,6 @@ def decompose_calls(
 def _may_change(op: OpOverload, whole: Collection[Any]) -> bool:
     is_special = op.overloadpacket in _REPLACED or skips_autocast_in_export(op)
     return op not in whole or is_composite(op) or is_special
-
-
-def _call(op: OpOverload, arguments: dict[str, Any]) -> Any:
-    args, kwargs = unbind(op, arguments)
-    return op(*args, **kwargs)
 
 
 def _require_plain(node: fx.Node) -> None:

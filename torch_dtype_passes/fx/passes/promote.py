@@ -221,8 +221,9 @@ class _Promoter:
         outputs = recorded if isinstance(recorded, list | tuple) else [recorded]
         first = getattr(outputs[0], "dtype", None) if outputs else None
         is_selected = is_named or (in_module and rule.work != "exact")
-        if is_selected and self.draft.has_mutation and rule.work == "exact":
-            is_selected = not may_return_a_view(node)  # A cast copy would not see later writes.
+        if is_selected and self.draft.has_mutation:
+            # A cast copy would not see later writes.
+            is_selected = (mutates(node) and rule.work != "exact") or not may_return_a_view(node)
         if any(entry.rounds_each_step for entry in self.expanding):
             rule = replace(rule, hazard="step", variant=None)
         return plan_call(

@@ -27,7 +27,7 @@ from ..graphs import (
     require_typed_casts,
     set_dtype,
 )
-from ..identities import apply_rewrite, rewrite_for
+from ..identities import apply_rewrite, reduce_bools, rewrite_for
 from ..metadata import origin_of
 from ..proofs import shape_arithmetic, sums_safely_in_half
 from ..signatures import Binding, Signature, signature_of
@@ -97,6 +97,8 @@ class _Planner:
             return _with_float32_sum(node, signature, backend) or own
         if fallback and node in self.sizes and fallback.runs(node, signature, own):
             return own  # Sizes live on the CPU anyway.
+        if is_op(node, "ReduceMax", "ReduceMin") and own["T"] == DataType.BOOL:
+            return apply_rewrite(node, reduce_bools)
         for where in filter(None, (backend, fallback)):
             if binding := find_widening(node, signature, where):
                 if where is fallback:
