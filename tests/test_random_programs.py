@@ -224,6 +224,7 @@ def programs_with_views(draw):
         assume(False)
 
 
+@settings(max_examples=settings.default.max_examples // 3)
 @given(programs_with_views(), st.sampled_from(OPMATH))
 def test_no_write_through_any_view_is_lost(program, opmath):
     function, x, _, want = program

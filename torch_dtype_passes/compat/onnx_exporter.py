@@ -1,8 +1,9 @@
 """The steps of the stock ONNX exporter, one by one."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -159,26 +160,32 @@ class _NegativeZero(float):
         return 1
 
 
-def _keep_zeros_apart(module: torch.nn.Module) -> None:
+@contextlib.contextmanager
+def _keeping_zeros_apart(module: torch.nn.Module) -> Iterator[None]:
     def marked(value: Any) -> Any:
         return _NegativeZero(value) if type(value) is float and str(value) == "-0.0" else value
 
-    for graph in (part.graph for part in module.modules() if isinstance(part, fx.GraphModule)):
-        for node in graph.nodes:
-            if any(marked(v) is not v for v in (*node.args, *node.kwargs.values())):
-                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), marked)
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    calls = ((node, (node.args, node.kwargs)) for graph in graphs for node in graph.nodes)
+    changed = {
+        n: (a, k) for n, (a, k) in calls if any(marked(v) is not v for v in (*a, *k.values()))
+    }
+    for node, arguments in changed.items():
+        node.args, node.kwargs = fx.node.map_aggregate(arguments, marked)
+    yield
+    for node, arguments in changed.items():
+        node.args, node.kwargs = arguments
 
 
 def translate_to_onnx(program: ExportedProgram, registry: Any) -> Any:
     """Translates a decomposed program, minus the stock promotion pass. Erases its assertions."""
     private(f"{_EXPORTER}._fx_passes", "remove_assertion_nodes")(program.graph_module)
-    _keep_zeros_apart(program.graph_module)
     translate = private(f"{_EXPORTER}._core", "_exported_program_to_onnx_program")
     # It means to leave constant outputs out of the ONNX graph, but gets past None only.
     output = program.graph.output_node()
     (results,) = output.args
     output.args = (tuple(result for result in results if isinstance(result, fx.Node)),)
-    with abbreviating_long_calls(program.graph_module):
+    with abbreviating_long_calls(program.graph_module), _keeping_zeros_apart(program.graph_module):
         onnx_program = translate(program, registry=registry)
     output.args = (results,)
     return onnx_program
