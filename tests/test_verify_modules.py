@@ -115,3 +115,8 @@ def test_a_run_leaves_the_module_and_its_inputs_as_they_were(in_float64):
     assert torch.equal(x, given)
     assert got.dtype == (torch.float64 if in_float64 else torch.float32)
     assert in_float64 or torch.equal(got, twin(given))
+
+
+def test_the_verify_option_of_export_judges_by_the_module(caplog):
+    tdp.export(Function(branching(torch.neg, torch.abs)), (torch.ones(3),), verify=True)
+    assert "against the module itself" in caplog.text

@@ -10,6 +10,7 @@ from ..onnx.graphs import HALVES, DataType, is_op
 from ..onnx.signatures import Binding, Signature
 from . import cpu_workarounds, noise
 from .kernels import kernel_table
+from .portable import Portable
 from .probing import has_opset, loads
 from .sessions import require_onnxruntime
 
@@ -36,7 +37,7 @@ class OnnxruntimeCpu(Backend):
     name = "onnxruntime-cpu"
     workarounds = MappingProxyType(
         {
-            **Backend.workarounds,
+            **Portable.workarounds,
             "Cast": cpu_workarounds.overflow_to_infinity,
             "DFT": cpu_workarounds.mend_fourier_transform,
             "MatMul": cpu_workarounds.hide_batch_transposes,

@@ -7,6 +7,7 @@ from ..onnx.graphs import DataType, is_op
 from ..onnx.signatures import Binding, Signature
 from .kernels import kernel_table
 from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
+from .portable import Portable
 
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
@@ -16,6 +17,7 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
 
 class OnnxruntimeCuda(Backend):
     name = "onnxruntime-cuda"
+    workarounds = Portable.workarounds
     narrow_kernels = ("ReduceMean", "CumSum")
     falls_back_on = TabulatedOnnxruntimeCpu
 

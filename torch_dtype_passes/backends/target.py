@@ -11,10 +11,11 @@ from ..onnx.backend import Backend
 from ..onnx.graphs import TO_ONNX
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .onnxruntime_cuda import OnnxruntimeCuda
+from .portable import Portable
 from .tensorrt import TensorRt
 
 _BACKENDS = {
-    backend.name: backend for backend in (Backend, OnnxruntimeCpu, OnnxruntimeCuda, TensorRt)
+    backend.name: backend for backend in (Portable, OnnxruntimeCpu, OnnxruntimeCuda, TensorRt)
 }
 
 

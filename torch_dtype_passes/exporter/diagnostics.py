@@ -16,6 +16,7 @@ from torch.onnx import ONNXProgram
 
 from ..backends.target import Target
 from ..compat.onnx_exporter import write_export_report
+from .example_call import ExampleCall
 
 _logger = logging.getLogger(__name__)
 
@@ -59,11 +60,12 @@ class Diagnostics:
     def translated(self, program: ONNXProgram) -> None:
         self._model = program.model
 
-    def verify(self, exported: ExportedProgram, program: ONNXProgram, target: Target) -> None:
+    def verify(self, model: Any, program: ONNXProgram, call: ExampleCall, target: Target) -> None:
         from ..verification.verifying import verify  # It exports too, to try its remedies.
 
         try:
-            verdict = verify(exported, program, target=target)
+            inputs = () if isinstance(model, ExportedProgram) else (call.args, call.kwargs or {})
+            verdict = verify(model, program, *inputs, target=target)
             self._result, passed = str(verdict), verdict.ok
         except Exception as error:  # The export itself succeeded, and the caller gets it.
             self._result, passed = f"The graph could not be verified: {error}", False

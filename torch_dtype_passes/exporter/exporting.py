@@ -96,7 +96,7 @@ def export(
     if isinstance(f, str | os.PathLike):
         require_writable(f)
 
-    call = ExampleCall(args, kwargs, dynamic_shapes, input_names, output_names)
+    given, call = model, ExampleCall(args, kwargs, dynamic_shapes, input_names, output_names)
     with (
         graph_work(),
         Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
@@ -134,7 +134,7 @@ def export(
                 external_data=external_data,
             )
         if verify:
-            diagnostics.verify(model, program, target)
+            diagnostics.verify(given, program, call, target)
     policy.selection.warn_about_unmatched()
     return program
 

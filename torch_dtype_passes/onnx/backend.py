@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from .graphs import READS_SHAPE, DataType
-from .portability import WORKAROUNDS
 from .signatures import Binding, Signature
 
 NEWEST_OPSET = 25  # The newest that the exporter converts to.
@@ -24,7 +23,7 @@ class Backend:
 
     name: ClassVar[str] = "onnx"
     # For an op whose kernel gives wrong answers, or rejects a node: what mends such a node.
-    workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = WORKAROUNDS
+    workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = {}
     # For an op that it lacks in every dtype: how to write it with those that it has.
     rewrites: ClassVar[Mapping[str, Callable[..., ir.Value]]] = {}
     # The ops whose half kernels keep their sum in half, and not in float32.

@@ -1,10 +1,13 @@
-"""Valid forms that onnxruntime fails on. A graph for no backend in particular avoids them too."""
+"""The target "onnx": all that the schemas allow, but for two forms that onnxruntime fails on."""
+
+from types import MappingProxyType
 
 import onnx_ir as ir
 
+from ..onnx.backend import Backend
+from ..onnx.graphs import DataType, constant_of, operand
+from ..onnx.identities import Builder
 from ..reasons import MENDED_KEY
-from .graphs import DataType, constant_of, operand
-from .identities import Builder
 
 
 def pad_empty_bools(reduction: ir.Node) -> None:
@@ -43,8 +46,11 @@ def expand_attention_mask(attention: ir.Node) -> None:
     attention.metadata_props[MENDED_KEY] = "1"
 
 
-WORKAROUNDS = {
-    "Attention": expand_attention_mask,
-    "ReduceMax": pad_empty_bools,
-    "ReduceMin": pad_empty_bools,
-}
+class Portable(Backend):
+    workarounds = MappingProxyType(
+        {
+            "Attention": expand_attention_mask,
+            "ReduceMax": pad_empty_bools,
+            "ReduceMin": pad_empty_bools,
+        }
+    )
