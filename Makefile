@@ -26,7 +26,7 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 
 test-transforms: $(VENV)/.ready
-	$(BIN)/python -m pytest -q tests/transforms
+	$(BIN)/python -m pytest -q tests/fx/passes tests/onnx/passes
 
 test-versions:
 	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.9.1 torchvision"
@@ -34,7 +34,7 @@ test-versions:
 	$(MAKE) test VENV=.venv-newest TORCH="torch torchvision"
 
 fuzz: $(VENV)/.ready
-	$(BIN)/python -m pytest -q --hypothesis-profile long tests/test_random_programs.py
+	$(BIN)/python -m pytest -q --hypothesis-profile long tests/fx/test_random_programs.py
 
 test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/check_install.sh

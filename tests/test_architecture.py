@@ -14,7 +14,7 @@ PACKAGE = Path(tdp.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "atomic errors origin reasons",
+    "atomic errors origin precision_plan reasons",
     "compat",
     "rules",
     "decompositions",
@@ -25,6 +25,7 @@ LAYERS = [
     "exporter",
     "verification",
     "precision",
+    "api",
     "cli __main__ __init__",
 ]
 LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -42,8 +43,7 @@ def test_imports_point_one_way():
     for path in SOURCES:
         own = path.relative_to(PACKAGE).with_suffix("").parts
         for imported in own_imports(path):
-            is_verify_option = own == ("exporter", "diagnostics") and imported[-1] == "verify"
-            assert is_verify_option or LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
+            assert LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
             assert not own[:2] == tuple(imported[:2]) == (own[0], "passes"), (path, imported)
 
 
@@ -69,6 +69,15 @@ def test_private_torch_apis_are_in_one_folder():
 def test_the_onnx_passes_know_no_backend():
     for path in (PACKAGE / "onnx").rglob("*.py"):
         assert not re.search("onnxruntime|tensorrt", path.read_text("utf-8"), re.I), path
+
+
+def test_the_analysis_reads_only_the_view():
+    folder = PACKAGE / "precision"
+    files = [f"view/{name}" for name in ("kinds", "ops", "formulas")]
+    files += "cast_costs", "ranges", "scale_regions", "search"
+    for path in (*(folder / f"{name}.py" for name in files), *(folder / "hazards").glob("*.py")):
+        assert not re.search(r"\bfx\b|\baten\b|onnx_ir", path.read_text("utf-8")), path
+        assert not any(i[0] in ("fx", "onnx") or "of_" in i[-2] for i in own_imports(path)), path
 
 
 def test_a_missing_private_api_names_the_versions():

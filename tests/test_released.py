@@ -21,22 +21,15 @@ def stored(name):
     return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def corrected(name):
-    """A stored report, with the right value for each that was wrong."""
-    report = stored(name)
-    if name == "promoted.verify":  # Two half results were paired with the float32 ones before.
-        tanh, product, after = (report["layers"][position] for position in (9, 12, 13))
-        tanh["eager_error"] = tanh["error"]
-        product["error"] = product["eager_error"] = after["error"]
-    if name == "lowered.verify":  # Results below -60,000 were taken for masks.
-        program = load("lowered")
-        (x,), weights = program.example_inputs[0], [w.double() for w in program.parameters()]
-        exact = F.linear(F.linear(x.double(), *weights[:2]).relu(), *weights[2:])
-        error = ((program.module()(x) - exact).norm() / exact.norm()).item()
-        for entry in (report["outputs"][0], report["layers"][-1]):
-            entry.update(error=error, eager_error=error)
-        report["outputs"][0]["limit"] = 3 * error + 2**-10
-    return report
+# The numbers that were wrong when the files were written. Each has a test of its right value.
+WRONG_THEN = {
+    "promoted.verify": {"layers.9.eager_error", "layers.12.error", "layers.12.eager_error"},
+    "lowered.verify": {"outputs.0.error", "outputs.0.eager_error", "outputs.0.limit"}
+    | {
+        f"layers.{len(stored('lowered.verify')['layers']) - 1}.{k}"
+        for k in ("error", "eager_error")
+    },
+}
 
 
 def load(name):
@@ -48,19 +41,17 @@ _, *_SECTIONS = re.split(r"^## (.*)", (FOLDER / "examples.md").read_text("utf-8"
 EXAMPLES = dict(zip(_SECTIONS[::2], _SECTIONS[1::2], strict=True))
 
 
-def assert_contains(now, then):
-    """A report may gain keys, but keeps those that it had."""
-    if isinstance(then, dict):
-        for key, value in then.items():
-            if key == "remedy":  # Advice in prose, which names the same way out.
-                assert "use lower_precision" in now[key] and "use lower_precision" in value
-            else:
-                assert_contains(now[key], value)
-    elif isinstance(then, list):
-        for pair in zip(now, then, strict=True):
-            assert_contains(*pair)
+def differences(now, then, path=()):
+    """Where a report is not the stored one. It may gain keys, but keeps those that it had."""
+    if isinstance(then, dict | list):
+        assert isinstance(then, dict) or len(now) == len(then), path
+        keys = then if isinstance(then, dict) else range(len(then))
+        return {found for key in keys for found in differences(now[key], then[key], (*path, key))}
+    if path[-1] == "remedy" and then:  # Advice in prose, which names the same way out.
+        is_same = "use lower_precision" in now and "use lower_precision" in then
     else:  # Errors near zero depend on the CPU's order of addition.
-        assert now == (pytest.approx(then, rel=0.05, abs=1e-5) if type(then) is float else then)
+        is_same = now == (pytest.approx(then, rel=0.05, abs=1e-5) if type(then) is float else then)
+    return set() if is_same else {".".join(map(str, path))}
 
 
 @pytest.mark.parametrize("name", INTERFACE["signatures"])
@@ -107,7 +98,33 @@ def test_stored_files_give_the_stored_reports(name):
         "verify": tdp.verify(load(name), graph),
     }
     for kind, report in reports.items():
-        assert_contains(json.loads(report.to_json()), corrected(f"{name}.{kind}"))
+        found = differences(json.loads(report.to_json()), stored(f"{name}.{kind}"))
+        assert found == WRONG_THEN.get(f"{name}.{kind}", set())
+
+
+def test_a_half_result_is_paired_with_eagers_half_one():
+    layers = tdp.verify(load("promoted"), FOLDER / "promoted.onnx").layers
+    assert layers[9].eager_error == pytest.approx(layers[9].error, rel=0.05)
+    assert (layers[12].error, layers[12].eager_error) == pytest.approx(
+        [layers[13].error] * 2, rel=0.05
+    )
+
+
+def test_results_below_the_range_of_half_are_not_taken_for_masks():
+    program = load("lowered")
+    (x,), weights = program.example_inputs[0], [w.double() for w in program.parameters()]
+    exact = F.linear(F.linear(x.double(), *weights[:2]).relu(), *weights[2:])
+    error = ((program.module()(x) - exact).norm() / exact.norm()).item()
+    verdict = tdp.verify(program, FOLDER / "lowered.onnx")
+    for entry in (verdict.outputs[0], verdict.layers[-1]):
+        assert (entry.error, entry.eager_error) == pytest.approx((error, error), rel=0.05)
+    assert verdict.outputs[0].limit == pytest.approx(3 * error + 2**-10, rel=0.05)
+
+
+def test_the_record_of_a_lowering_that_has_no_plan():
+    for report in (tdp.explain(load("recorded")), tdp.explain(FOLDER / "recorded.onnx")):
+        assert not differences(report.to_dict()["lowering"], stored("recorded.lowering"))
+        assert report.plan is None
 
 
 @pytest.mark.parametrize("name", ["promoted", "lowered"])

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api.exporting import export, legalize
+    from .api.patching import patch_torch_onnx
     from .backends.target import Target
     from .errors import DtypeError
     from .exporter.drop_in import promote_types
-    from .exporter.exporting import export, legalize
-    from .exporter.patching import patch_torch_onnx
     from .fx.decomposition_table import decomposition_table
     from .fx.inference import infer_dtypes
     from .fx.promotion_pass import PromoteTypes
@@ -44,11 +44,11 @@ _HOMES = {
     "Target": "backends.target",
     "decomposition_table": "fx.decomposition_table",
     "explain": "reports.explanation",
-    "export": "exporter.exporting",
+    "export": "api.exporting",
     "infer_dtypes": "fx.inference",
-    "legalize": "exporter.exporting",
+    "legalize": "api.exporting",
     "lower_precision": "precision.lowering",
-    "patch_torch_onnx": "exporter.patching",
+    "patch_torch_onnx": "api.patching",
     "promote_types": "exporter.drop_in",
     "verify": "verification.verifying",
 }

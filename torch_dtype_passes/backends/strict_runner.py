@@ -19,11 +19,8 @@ from ..errors import DtypeError, InputError
 from ..onnx.backend import Backend
 from ..onnx.graphs import (
     HALVES,
-    READS_SHAPE,
     TO_TORCH,
     DataType,
-    bodies,
-    cast_before,
     is_op,
     is_used,
     name_of,
@@ -36,10 +33,8 @@ from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
-from ..onnx.signatures import signature_of
-from ..onnx.widening import retype_results
-from .narrow_kernels import write_out_narrow_kernels
 from .onnxruntime_cpu import OnnxruntimeCpu
+from .rounding import Rounding
 from .segments import Segment, split
 from .sessions import tensor_from_ort, tensor_to_ort, to_ort
 
@@ -82,14 +77,12 @@ class StrictRunner:
         load_small_weights(model)
         InlineFunctions()(model)
         SettleDtypes()(model)
-        if target is not None and target.narrow_kernels:
-            write_out_narrow_kernels(model, target)
-            SettleDtypes()(model)
+        rounding = Rounding(target, rounds)
+        rounding.write_out_kernels(model)
         self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
-        for graph in model.graphs():
-            _round_after_each_op(graph, backend.opset, rounds)
+        rounding.write_out_casts(model)
         Legalize(backend, advise=False)(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
@@ -205,34 +198,3 @@ def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
                 dtype = TO_TORCH[value.dtype]
                 probes[value] = Probe(node, dtype, unrounded, operands, value.name, position)
     return probes
-
-
-def _round_after_each_op(graph: ir.Graph, opset: int, rounds: Callable[[ir.Node], bool]) -> None:
-    upcasts: dict[ir.Value, ir.Value] = {}
-
-    def unrounded(value: ir.Value) -> ir.Value | None:
-        cast = value.producer()
-        if cast is None or not is_op(cast, "Cast") or value.dtype not in HALVES or rounds(cast):
-            return None
-        return operand(cast) if operand(cast).dtype == DataType.FLOAT else None
-
-    for node in list(graph):
-        if is_op(node, "Cast"):
-            node.replace_input_with(0, unrounded(operand(node)) or operand(node))
-        signature = signature_of(node, opset)
-        if signature is None or bodies(node) or is_op(node, "Cast", "Constant", *READS_SHAPE):
-            continue
-        if "Sequence" in node.op_type or (is_op(node, "Gather") and operand(node).is_initializer()):
-            continue  # These round nothing, and an embedding table is too large to convert whole.
-        binding = {
-            name: DataType.FLOAT
-            for name, dtype in signature.binding(node).items()
-            if dtype in HALVES and DataType.FLOAT in signature.allowed[name]
-        }
-        for index, value, name in signature.typed_inputs(node):
-            if name in binding:
-                if value not in upcasts:
-                    wide = unrounded(value)
-                    upcasts[value] = wide or cast_before(node, value, DataType.FLOAT, "target")
-                node.replace_input_with(index, upcasts[value])
-        retype_results(node, signature, binding)

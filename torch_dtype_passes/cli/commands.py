@@ -10,10 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
+from ..api import exporting
 from ..backends.target import Target, as_target
 from ..compat.operators import OpOverload, OpOverloadPacket
 from ..errors import InputError
-from ..exporter import exporting
 from ..exporter.saving import save
 from ..onnx.loading import as_model
 from ..precision import lowering

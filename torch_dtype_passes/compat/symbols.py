@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from .lookup import private
 from .tracing_lock import TRACING_LOCK
+from .trees import tree_leaves
 
 
 def expression(number: Any) -> Any:
@@ -17,6 +19,13 @@ def expression(number: Any) -> Any:
 def example_size(size: Any) -> int | None:
     """A size at the example inputs, or None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def data_dependent_symbols(values: Any) -> set[Any]:
+    """The sizes and numbers in these values that only a run can tell."""
+    find = private("torch.fx.experimental.symbolic_shapes", "free_unbacked_symbols")
+    leaves = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor | torch.SymInt))
+    return {symbol for leaf in leaves for symbol in find(getattr(leaf, "shape", leaf))}
 
 
 def bounds(number: Any) -> tuple[float, float]:

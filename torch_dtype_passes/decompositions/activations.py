@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, HALVES, INTEGERS, convert_number
 from ..rules.schemas import aten
-from .registry import DOUBLE, NOT_FLOAT32, decomposes, mends
+from .registry import DOUBLE, NOT_FLOAT32, corrects, decomposes
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
@@ -115,14 +115,14 @@ def log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
     return x.log_softmax(dim, dtype=torch.float32)
 
 
-@mends(aten.gelu, dtypes=DOUBLE)
+@corrects(aten.gelu, dtypes=DOUBLE)
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
     if approximate == "tanh":
         return x * 0.5 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
     return x * 0.5 * (x * -math.sqrt(0.5)).erfc()
 
 
-@mends(
+@corrects(
     aten._softmax_backward_data.default,
     when=lambda call: call["input_dtype"].itemsize > call["output"].itemsize,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import is_static, mends
+from .registry import corrects, is_static
 
 
 def _is_dynamic(arguments: Any) -> bool:
@@ -23,7 +23,7 @@ def _windows(old: int, new: int, device: torch.device) -> Tensor:
     return (starts + new > windows) & (starts < windows + old)
 
 
-@mends(
+@corrects(
     aten.adaptive_avg_pool1d.default,
     aten.adaptive_avg_pool2d.default,
     aten.adaptive_avg_pool3d.default,
@@ -40,7 +40,7 @@ def adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return x.contiguous()
 
 
-@mends(
+@corrects(
     aten.adaptive_max_pool1d.default,
     aten.adaptive_max_pool2d.default,
     aten.adaptive_max_pool3d.default,

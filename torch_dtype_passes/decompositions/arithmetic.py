@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, INTEGERS, INTEGRAL, convert_number
 from ..rules.schemas import aten
-from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, as_tensors, decomposes, mends
+from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, as_tensors, corrects, decomposes
 
 _NUMERIC = FLOATS | INTEGERS
 
@@ -102,7 +102,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return x * torch.pow(as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0, exponent)
 
 
-@mends(aten.ldexp, dtypes=INTEGRAL)  # They stay integers unless the default dtype is float32.
+@corrects(aten.ldexp, dtypes=INTEGRAL)  # They stay integers unless the default dtype is float32.
 def ldexp_of_integers(*_: Any) -> Tensor:
     raise NotImplementedError("torch.export records float32 where eager gives the default dtype")
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, INTEGRAL, convert_number, name_of
 from ..rules.schemas import aten
-from .registry import as_tensor, mends
+from .registry import as_tensor, corrects
 
 _FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _VIEWABLE = INTEGRAL | FLOATS | _FLOAT8 | {torch.uint16, torch.uint32, torch.uint64}
@@ -92,7 +92,7 @@ def _regrouped(bits: Tensor, old: int, new: int) -> Tensor:
     return bits
 
 
-@mends(aten.view.dtype, dtypes=_VIEWABLE)
+@corrects(aten.view.dtype, dtypes=_VIEWABLE)
 def view(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype:
         return x.clone()

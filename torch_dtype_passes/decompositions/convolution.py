@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import mends
+from .registry import corrects
 
 
 def _per_axis(values: Sequence[int], rank: int) -> list[int]:
@@ -21,7 +21,7 @@ def _last_axis_first(pairs: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _register_average_pool(op: Any, rank: int) -> None:
-    @mends(op, dtypes=FLOATS, when=lambda call: call.get("divisor_override") is not None)
+    @corrects(op, dtypes=FLOATS, when=lambda call: call.get("divisor_override") is not None)
     def average_pool(
         x: Tensor,
         kernel: Sequence[int],
@@ -50,7 +50,7 @@ def _pads_a_whole_stride(arguments: Any) -> bool:
     return arguments["transposed"] and any(e >= s for e, s in zip(extras, strides, strict=True))
 
 
-@mends(aten.convolution.default, dtypes=FLOATS, when=_pads_a_whole_stride)
+@corrects(aten.convolution.default, dtypes=FLOATS, when=_pads_a_whole_stride)
 def transposed_convolution(
     x: Tensor,
     weight: Tensor,

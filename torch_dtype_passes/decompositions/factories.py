@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import HALVES
 from ..rules.schemas import aten
-from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, decomposes, is_static, mends
+from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, corrects, decomposes, is_static
 
 
 @decomposes(aten.full.default, dtypes=DOUBLE)
@@ -53,7 +53,7 @@ def _has_fractions(arguments: Any) -> bool:
 
 
 # Range counts its elements in float32, where 1.1 - 0.1 is more than one step.
-@mends(aten.arange, dtypes={torch.float32}, when=_has_fractions)
+@corrects(aten.arange, dtypes={torch.float32}, when=_has_fractions)
 @decomposes(aten.arange, dtypes=NOT_FLOAT32)
 def arange(*limits: Operand, dtype: torch.dtype | None, device: Any, **_: Any) -> Tensor:
     dtype = dtype or torch.float32
@@ -71,7 +71,7 @@ def linspace(
 
 
 def _register_window(op: Any, *coefficients: float) -> None:
-    @mends(op, dtypes=NOT_FLOAT32)
+    @corrects(op, dtypes=NOT_FLOAT32)
     def window(length: int, *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
         wide = torch.promote_types(dtype, torch.float32)
         angles = _ramp(0, math.tau / torch.sym_max(length, 1), length, wide, device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rules.schemas import aten
 from .factories import has_same_shape
-from .registry import DOUBLE, mends
+from .registry import DOUBLE, corrects
 
 
 def _has_spare_source(arguments: Any) -> bool:
@@ -24,7 +24,7 @@ def _trimmed(source: Tensor, index: Tensor) -> Tensor:
 
 
 def _register_trimming(op: Any) -> None:
-    @mends(op, when=_has_spare_source)
+    @corrects(op, when=_has_spare_source)
     def scatter(
         x: Tensor, dim: int, index: Tensor, source: Tensor, *mode: str, **options: Any
     ) -> Any:
@@ -42,7 +42,7 @@ def _needs_more_than_one_scatter(arguments: Any) -> bool:
     return keeps_extreme or arguments["reduce"] == "mean"
 
 
-@mends(aten.scatter_reduce.two, when=_needs_more_than_one_scatter)
+@corrects(aten.scatter_reduce.two, when=_needs_more_than_one_scatter)
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Tensor:
@@ -54,6 +54,6 @@ def scatter_reduce(
     return total / count if x.is_floating_point() else total // count
 
 
-@mends(aten.embedding_bag, dtypes=DOUBLE)
+@corrects(aten.embedding_bag, dtypes=DOUBLE)
 def embedding_bag(*_: Any) -> Tensor:
     raise NotImplementedError("its translation computes float64 in float32")

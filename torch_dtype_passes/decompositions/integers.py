@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import INTEGERS, INTEGRAL, convert_number
 from ..rules.schemas import aten
-from .registry import Operand, as_tensor, as_tensors, decomposes, mends
+from .registry import Operand, as_tensor, as_tensors, corrects, decomposes
 
 
 @decomposes(aten.add, dtypes={torch.bool})
@@ -82,12 +82,12 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return torch.where(is_fraction, 0, result)
 
 
-@mends(aten._int_mm)
+@corrects(aten._int_mm)
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     return a.int() @ b.int()
 
 
-@mends(aten._weight_int8pack_mm)
+@corrects(aten._weight_int8pack_mm)
 def weight_int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     # The weights are scaled first: a product with the bare integers could overflow float16.
     return torch.nn.functional.linear(x, weight.to(x.dtype) * scales.unsqueeze(1))

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import as_tensor, decomposes, mends
+from .registry import as_tensor, corrects, decomposes
 
 _NONE, _MEAN, _SUM = range(3)  # at::Reduction
 
@@ -90,7 +90,7 @@ def _is_not_one_onnx_op(arguments: Any) -> bool:
     return is_soft or arguments["self"].ndim == 1
 
 
-@mends(aten.cross_entropy_loss, dtypes=FLOATS, when=_is_not_one_onnx_op)
+@corrects(aten.cross_entropy_loss, dtypes=FLOATS, when=_is_not_one_onnx_op)
 def cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
 ) -> Tensor:

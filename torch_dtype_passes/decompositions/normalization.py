@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import DOUBLE, decomposes, mends
+from .registry import DOUBLE, corrects, decomposes
 
 
-@mends(aten.rms_norm, dtypes=DOUBLE)
+@corrects(aten.rms_norm, dtypes=DOUBLE)
 @decomposes(aten.rms_norm, dtypes=FLOATS, whole_from=23)
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     if eps is None:
@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float 
 # ONNX's norms compute their statistics in float32, even for float64.
 
 
-@mends(aten.native_layer_norm, dtypes=DOUBLE)
+@corrects(aten.native_layer_norm, dtypes=DOUBLE)
 def native_layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,12 +33,12 @@ def native_layer_norm(
     return _affine((x - mean) * inverse, weight, bias), mean, inverse
 
 
-@mends(aten.layer_norm, dtypes=DOUBLE)
+@corrects(aten.layer_norm, dtypes=DOUBLE)
 def layer_norm(x: Tensor, *options: Any) -> Tensor:
     return native_layer_norm(x, *options[:4])[0]
 
 
-@mends(aten.group_norm, dtypes=DOUBLE)
+@corrects(aten.group_norm, dtypes=DOUBLE)
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
 ) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
-from .registry import NOT_FLOAT32, decomposes, mends
+from .registry import NOT_FLOAT32, corrects, decomposes
 
 Dims = Sequence[int] | None
 
@@ -78,7 +78,7 @@ def _has_no_onnx_reduction(arguments: Any) -> bool:
     return not is_single_op or _keeps_every_dim(arguments)
 
 
-@mends(aten.linalg_vector_norm, dtypes={torch.float32}, when=_keeps_every_dim)
+@corrects(aten.linalg_vector_norm, dtypes={torch.float32}, when=_keeps_every_dim)
 @decomposes(aten.linalg_vector_norm, dtypes=NOT_FLOAT32, when=_has_no_onnx_reduction)
 def vector_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> Tensor:
     dims = _dims(x, dim)

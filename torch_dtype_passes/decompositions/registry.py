@@ -77,7 +77,7 @@ def decomposes(
     return register
 
 
-def mends(
+def corrects(
     *ops: OpOverload | OpOverloadPacket,
     dtypes: Collection[torch.dtype] = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,

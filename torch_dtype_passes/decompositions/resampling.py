@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, convert_number
 from ..rules.schemas import aten
-from .registry import as_tensor, mends
+from .registry import as_tensor, corrects
 
 
 def _filter(distance: Tensor, cubic: bool, antialias: bool) -> Tensor:
@@ -120,12 +120,14 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
     def is_mistranslated(arguments: Any) -> bool:
         return _has_another_scale(arguments) or (antialias and arguments["align_corners"])
 
-    @mends(packet.default, dtypes={torch.uint8})
-    @mends(packet.default, dtypes=FLOATS, when=is_mistranslated)
+    @corrects(packet.default, dtypes={torch.uint8})
+    @corrects(packet.default, dtypes=FLOATS, when=is_mistranslated)
     def to_size(x: Tensor, size: Sequence[int], corners: bool, *scales: float | None) -> Tensor:
         return _resized(x, size, corners, scales, cubic, antialias)
 
-    @mends(packet.vec, dtypes=FLOATS, when=lambda call: not antialias and _has_awkward_factor(call))
+    @corrects(
+        packet.vec, dtypes=FLOATS, when=lambda call: not antialias and _has_awkward_factor(call)
+    )
     def by_awkward_factors(x: Tensor, _: None, corners: bool, scales: Sequence[float]) -> Tensor:
         """Ten times 0.7 is 7, but a little less in float32. So round up, and cut to size."""
         size = _scaled_size(x, scales)
@@ -139,7 +141,7 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
             resized = aten.slice(resized, dim, 0, length)
         return resized
 
-    @mends(packet.vec, dtypes={torch.uint8})
+    @corrects(packet.vec, dtypes={torch.uint8})
     def by_factors(x: Tensor, size: Sequence[int] | None, corners: bool, scales: Any) -> Tensor:
         size = size or _scaled_size(x, scales)
         return to_size(x, size, corners, *(scales or [None] * len(size)))
@@ -181,7 +183,7 @@ def _picks_other_samples(arguments: Any) -> bool:
 
 
 def _register_nearest(op: Any) -> None:
-    @mends(op, when=_picks_other_samples)
+    @corrects(op, when=_picks_other_samples)
     def nearest(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Tensor:
         for dim, new in enumerate(size or _scaled_size(x, scales), start=2):
             old = x.shape[dim]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
-from .registry import Operand, as_tensor, mends
+from .registry import Operand, as_tensor, corrects
 
 
 def _uniform(like: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def _uniform(like: Tensor) -> Tensor:
     )
 
 
-@mends(aten.rand.default, dtypes=HALVES)
+@corrects(aten.rand.default, dtypes=HALVES)
 def rand(size: Sequence[int], *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
     # Rounding to the nearest half could give 1. Eager draws whole steps of this size.
     steps = 2 / torch.finfo(dtype).eps
@@ -26,24 +26,24 @@ def rand(size: Sequence[int], *, dtype: torch.dtype, device: Any, **_: Any) -> T
     )
 
 
-@mends(aten.rand_like.default, dtypes=HALVES)
+@corrects(aten.rand_like.default, dtypes=HALVES)
 def rand_like(x: Tensor, *, dtype: torch.dtype | None, device: Any, **_: Any) -> Tensor:
     return rand(x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
-@mends(aten.randn_like.default, dtypes=HALVES)
+@corrects(aten.randn_like.default, dtypes=HALVES)
 def randn_like(x: Tensor, *, dtype: torch.dtype | None, device: Any, **_: Any) -> Tensor:
     return torch.randn(x.shape, dtype=dtype or x.dtype, device=device or x.device)
 
 
-@mends(aten.normal.float_Tensor, aten.normal.Tensor_Tensor, dtypes=FLOATS)
+@corrects(aten.normal.float_Tensor, aten.normal.Tensor_Tensor, dtypes=FLOATS)
 def normal(mean: Operand, std: Tensor, **_: Any) -> Tensor:
     # The stock translations draw one number for each mean, however many deviations there are.
     shape = (std + mean).shape
     return torch.randn(shape, dtype=std.dtype, device=std.device) * std + mean
 
 
-@mends(aten.bernoulli.default, aten.bernoulli.Tensor)
+@corrects(aten.bernoulli.default, aten.bernoulli.Tensor)
 def bernoulli(x: Tensor, p: Tensor | None = None, **_: Any) -> Tensor:
     # ONNX's own definition of Bernoulli gives ones with the probability 1 - p.
     return (_uniform(x) < (x if p is None else p)).to(x.dtype)
@@ -53,19 +53,19 @@ def _drops(arguments: Any) -> bool:
     return arguments["train"] is not False and arguments["p"] > 0
 
 
-@mends(aten.native_dropout.default, dtypes=FLOATS, when=_drops)
+@corrects(aten.native_dropout.default, dtypes=FLOATS, when=_drops)
 def native_dropout(x: Tensor, p: float, _: bool | None) -> tuple[Tensor, Tensor]:
     # onnxruntime removes a Dropout node, even one in training mode.
     keep = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= p  # TensorRT has no wider.
     return x * torch.where(keep, as_tensor(0 if p == 1 else 1 / (1 - p), x), 0), keep
 
 
-@mends(aten.dropout.default, dtypes=FLOATS, when=_drops)
+@corrects(aten.dropout.default, dtypes=FLOATS, when=_drops)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return native_dropout(x, p, train)[0]
 
 
-@mends(aten.multinomial.default, dtypes=FLOATS)
+@corrects(aten.multinomial.default, dtypes=FLOATS)
 def multinomial(weights: Tensor, count: int, replacement: bool, **_: Any) -> Tensor:
     """ONNX's Multinomial always draws with replacement."""
     if not replacement or count == 1:  # The first to finish, of races with these speeds.

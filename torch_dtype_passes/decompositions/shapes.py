@@ -10,7 +10,7 @@ from torch import Tensor
 from ..compat.trees import tree_map
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import is_static, mends
+from .registry import corrects, is_static
 
 
 def _has_no_dimension(arguments: Any) -> bool:
@@ -20,7 +20,7 @@ def _has_no_dimension(arguments: Any) -> bool:
 def _register_on_one_dimension(op: Any) -> None:
     """PyTorch lets a 0-dim tensor have a dimension 0."""
 
-    @mends(op, when=_has_no_dimension)
+    @corrects(op, when=_has_no_dimension)
     def on_one_dimension(*args: Any, **kwargs: Any) -> Any:
         args = tuple(a.reshape(-1) if isinstance(a, Tensor) else a for a in args)
         return tree_map(lambda result: result.reshape(()), op(*args, **kwargs))
@@ -42,7 +42,7 @@ def _squeezes_a_longer_axis(arguments: Any) -> bool:
     return isinstance(dim, Sequence) or (x.ndim > 0 and not is_static(x.shape[dim], 1))
 
 
-@mends(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_a_longer_axis)
+@corrects(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_a_longer_axis)
 def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
     """Eager leaves an axis alone unless its size is 1."""
     dims = {d % max(x.ndim, 1) for d in (dim if isinstance(dim, Sequence) else [dim])}
@@ -53,7 +53,7 @@ def _is_empty(arguments: Any) -> bool:
     return any(is_static(size, 0) for size in arguments["self"].shape)
 
 
-@mends(aten.mean, dtypes=FLOATS, when=_is_empty)
+@corrects(aten.mean, dtypes=FLOATS, when=_is_empty)
 def mean(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> Tensor:
     return torch.full_like(aten.sum(x, dim, keepdim), math.nan)
 
@@ -64,7 +64,7 @@ def _is_laid_out_otherwise(arguments: Any) -> bool:
     return is_offset or not x.is_contiguous()
 
 
-@mends(aten.as_strided.default, when=_is_laid_out_otherwise)
+@corrects(aten.as_strided.default, when=_is_laid_out_otherwise)
 def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
     """Strides count in memory, but the stock translation counts in the order of the indices."""
     in_memory_order = x.permute(sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True))
@@ -83,7 +83,7 @@ def _crops(arguments: Any) -> bool:
 
 
 def _register_cropping(op: Any) -> None:
-    @mends(op, when=_crops)
+    @corrects(op, when=_crops)
     def pad(x: Tensor, amounts: Sequence[int], *options: Any) -> Tensor:
         """Eager may copy from what it crops away."""
         padded = op(x, [max(amount, 0) for amount in amounts], *options)
@@ -95,7 +95,7 @@ for _name in (f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for
     _register_cropping(getattr(aten, _name).default)
 
 
-@mends(aten.diagonal_scatter)
+@corrects(aten.diagonal_scatter)
 def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     if is_static(diagonal.shape[-1], 0):
         return x.clone()
@@ -109,7 +109,7 @@ def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int, dim1: int, dim2: 
     return result.permute([order.index(dim) for dim in range(x.ndim)])
 
 
-@mends(aten.repeat_interleave.self_int, when=lambda given: type(given["repeats"]) is not int)
+@corrects(aten.repeat_interleave.self_int, when=lambda given: type(given["repeats"]) is not int)
 def repeat_interleave(x: Tensor, repeats: int, dim: int | None, **_: Any) -> Tensor:
     """Stock puts a dynamic count on the wrong axis."""
     if dim is None:

@@ -12,7 +12,7 @@ from ..fx.passes.promote import Policy
 from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from .shield import shield_from_stock_exporter
+from .stock_guards import guard_against_stock_exporter
 
 
 def promote_types(
@@ -38,7 +38,7 @@ def promote_types(
     policy = Policy.of(opmath, rules, decompositions)
     with graph_work():
         draft = promoted_draft(exported, policy)
-        shield_from_stock_exporter(draft)
+        guard_against_stock_exporter(draft)
         promoted = draft.finish()
     policy.selection.warn_about_unmatched()
     warn_about_ambient_autocast(promoted.graph_module)

@@ -62,7 +62,7 @@ def _convert_opset(model: ir.Model, opset: int) -> None:
         warnings.warn(
             f"The graph could not be converted to opset {opset}, and has opset {opset_of(model)}. "
             "Pass opset_version=18 or newer, and use a runtime that has it.",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 

@@ -1,10 +1,9 @@
-"""Runs a functional draft on real tensors, one node at a time."""
+"""The one interpreter of FX graphs on real tensors."""
 
 import collections
 import contextlib
-import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,30 +15,10 @@ from ..compat.trees import tree_leaves
 from .program_draft import ProgramDraft
 
 
-class Execution:
-    """Frees each value after its last use. Subclasses change how a node runs, in subgraphs too.
+class Interpreter:
+    """Runs a graph one node at a time, and frees each value after its last use."""
 
-    Random ops draw the same numbers in every run.
-    """
-
-    def __init__(self, draft: ProgramDraft) -> None:
-        self.draft = draft
-
-    def outputs(self, inputs: Sequence[Any], *, grad: bool = False) -> list[Any]:
-        """The outputs that the user sees, flattened. ``inputs`` includes the weights."""
-        with torch.set_grad_enabled(grad), autocast_disabled(), own_random_numbers(inputs, seed=0):
-            results = self._run(self.draft.root, *inputs)
-        pairs = zip(results, self.draft.output_specs, strict=True)
-        return [value for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
-
-    def take(self, node: fx.Node, value: Any) -> Any:
-        return value
-
-    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        assert callable(node.target)
-        return _CONTROL_FLOW.get(node.target, node.target)(*args, **kwargs)
-
-    def _run(self, module: Any, *inputs: Any) -> Any:
+    def run(self, module: Any, inputs: Iterable[Any]) -> Any:
         *nodes, output = module.graph.nodes
         readers = collections.Counter(s for n in (*nodes, output) for s in n.all_input_nodes)
         given, values = iter(inputs), dict[fx.Node, Any]()
@@ -47,16 +26,42 @@ class Execution:
             if node.op == "placeholder":
                 values[node] = self.take(node, next(given))
             elif node.op == "get_attr":
-                found = operator.attrgetter(node.target)(module)
-                is_body = isinstance(found, fx.GraphModule)
-                values[node] = functools.partial(self._run, found) if is_body else found
+                values[node] = self.fetch(operator.attrgetter(node.target)(module))
             else:
                 operands: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self.call(node, *operands)
             readers.subtract(node.all_input_nodes)
-            for finished in (source for source in node.all_input_nodes if not readers[source]):
+            for finished in (n for n in (node, *node.all_input_nodes) if not readers[n]):
                 del values[finished]
         return fx.node.map_arg(output.args[0], values.__getitem__)
+
+    def take(self, node: fx.Node, value: Any) -> Any:
+        """The value of a placeholder."""
+        return value
+
+    def fetch(self, attribute: Any) -> Any:
+        """The value of an attribute. A subgraph becomes a function that this interpreter runs."""
+        if isinstance(attribute, fx.GraphModule):
+            return lambda *inputs: self.run(attribute, inputs)
+        return attribute
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        assert callable(node.target)
+        return _CONTROL_FLOW.get(node.target, node.target)(*args, **kwargs)
+
+
+class Execution(Interpreter):
+    """Runs a functional draft. Random ops draw the same numbers in every run."""
+
+    def __init__(self, draft: ProgramDraft) -> None:
+        self.draft = draft
+
+    def outputs(self, inputs: Sequence[Any], *, grad: bool = False) -> list[Any]:
+        """The outputs that the user sees, flattened. ``inputs`` includes the weights."""
+        with torch.set_grad_enabled(grad), autocast_disabled(), own_random_numbers(inputs, seed=0):
+            results = self.run(self.draft.root, inputs)
+        pairs = zip(results, self.draft.output_specs, strict=True)
+        return [value for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT]
 
 
 def _cond(flag: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+from typing import Any
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
 from ..fx.nodes import annotate, is_cast
+from ..precision_plan import PrecisionPlan
 from ..reasons import LOWERING_KEY
 
 
@@ -31,6 +33,7 @@ class LoweringRecord:
         matmul_share: Of the multiplications in matmuls and convolutions, those in half.
         weight_share: Of the bytes of float weights, those in half.
         would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
+        plan: What was decided. A program that an earlier release lowered has none.
     """
 
     dtype: str
@@ -42,9 +45,15 @@ class LoweringRecord:
     weight_share: float
     scales: tuple[Scale, ...] = ()
     would_scale: tuple[Scale, ...] = ()
+    plan: PrecisionPlan | None = dataclasses.field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the plan, which is long and has a format of its own."""
+        data = dataclasses.asdict(dataclasses.replace(self, plan=None))
+        return {key: value for key, value in data.items() if key != "plan"}
 
     def store_in(self, program: ExportedProgram | ir.Model) -> None:
-        text = json.dumps(dataclasses.asdict(self))
+        text = json.dumps(self.to_dict() | {"plan": self.plan and self.plan.to_dict()})
         if isinstance(program, ir.Model):
             program.metadata_props[LOWERING_KEY] = text
             return
@@ -67,5 +76,6 @@ def lowering_record_of(*programs: ir.Model | ExportedProgram | None) -> Lowering
             data = {key: value for key, value in json.loads(text).items() if key in known}
             for key in ("scales", "would_scale"):
                 data[key] = tuple(Scale(**scale) for scale in data[key])
+            data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
             return LoweringRecord(**data)
     return None

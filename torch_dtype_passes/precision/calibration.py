@@ -3,7 +3,7 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..verification.samples import Call
 
 
 class Calibration:
-    """They wait in files, so that only one is in memory however many there are."""
+    """The samples and their answers, kept in files so that only one is in memory at a time."""
 
     def __init__(
         self, program: ExportedProgram, half: torch.dtype, metric: Metric | None, folder: str
@@ -34,8 +34,16 @@ class Calibration:
             leaves, outputs = torch.load(self._folder / str(number), weights_only=True)
             yield number, Call(*self._program.call_spec.in_spec.unflatten(leaves)), outputs
 
-    def put_first(self, number: int) -> None:
-        self.order.insert(0, self.order.pop(self.order.index(number)))
+    def worst(self, error_on: Callable[[Call, list[Any]], float], goal: float = math.inf) -> float:
+        """The largest error. It stops at the first sample beyond ``goal``."""
+        worst = -math.inf
+        for number, call, want in self:
+            if (error := error_on(call, want)) > worst:
+                worst = error
+                self.order.insert(0, self.order.pop(self.order.index(number)))
+            if error > goal:
+                break
+        return worst
 
     def error(self, got: Sequence[Any], want: Sequence[Any]) -> float:
         pairs = [pair for pair in zip(got, want, strict=True) if torch.is_tensor(pair[1])]

@@ -15,8 +15,6 @@ from ..reasons import FLOAT32_KEY, REASON_KEY
 from ..rules.plan import Plan
 from ..rules.schemas import aten
 
-_SHORT_SCAN = 256
-
 
 def run_in_half(
     draft: ProgramDraft, plans: Mapping[fx.Node, Plan], kept: Mapping[fx.Node, str]
@@ -40,10 +38,6 @@ def compensate_scan(draft: ProgramDraft, scan: fx.Node) -> None:
     """
     arguments, shape = arguments_of(scan), value_of(scan).shape
     x, dim = arguments["self"], arguments["dim"]
-    if not shape or dtype_of(x) != torch.float32:
-        return
-    if type(length := shape[dim]) is int and length <= _SHORT_SCAN:
-        return
     rewriter, after, readers = Rewriter(draft, scan.graph), scan.next, set(scan.users)
 
     def call(op: OpOverload, *args: object) -> fx.Node:

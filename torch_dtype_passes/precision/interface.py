@@ -2,7 +2,7 @@
 
 import fnmatch
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,12 +34,12 @@ class Interface:
 
     @staticmethod
     def of(
-        program: ExportedProgram, half: torch.dtype, lower_io: bool | str | Iterable[str]
+        program: ExportedProgram, half: torch.dtype, lower_io: bool | Sequence[str]
     ) -> "Interface":
         """The program's own, with what ``lower_io`` selects in ``half``."""
         ends = [*user_inputs(program), *_user_outputs(program)]
         floats = [position for position, end in enumerate(ends) if dtype_of(end) in _MAY_BE_HALF]
-        if isinstance(lower_io, bool | int | None):
+        if isinstance(lower_io, bool):
             chosen = set(floats if lower_io else ())
         else:
             paths = _paths(program)
@@ -126,9 +126,9 @@ def _prefixes(path: Sequence[str]) -> list[str]:
     return [".".join(path[: length + 1]) for length in range(len(path))]
 
 
-def _named(floats: dict[int, set[str]], lower_io: str | Iterable[str]) -> set[int]:
+def _named(floats: dict[int, set[str]], lower_io: Sequence[str]) -> set[int]:
     chosen = set()
-    for pattern in [lower_io] if isinstance(lower_io, str) else lower_io:
+    for pattern in lower_io:
         if not isinstance(pattern, str):
             raise TypeError(f"lower_io takes True, False, or names and patterns, not {pattern!r}.")
         matches = {

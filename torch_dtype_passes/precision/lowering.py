@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,34 +10,43 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ..backends.target import Target, as_target
+from ..backends.target import Target
 from ..compat.onnx_exporter import capture
 from ..compat.operators import OpOverload
-from ..compat.programs import flat_inputs
 from ..compat.tracing_lock import graph_work
 from ..compat.trees import tree_map
 from ..errors import InputError
+from ..exporter.programs_to_onnx import Exporter
 from ..fx.autocast import note_current_state
 from ..fx.nodes import all_nodes, dtype_of
-from ..fx.program_draft import ProgramDraft
+from ..precision_plan import PrecisionPlan
 from ..reports.progress import Progress
-from ..rules.lattice import HALVES
+from ..rules.lattice import HALVES, name_of
 from ..rules.opmath import Opmath, Selection
 from ..rules.rule import Rule
 from ..verification.measure import Metric
 from ..verification.samples import Call, numbered, read_sample
 from .calibration import calibration_for
-from .fitting import Fitting, Terms
 from .interface import Interface
+from .options import Options
+from .planning import lower_by_search
 from .preparing import prepared, promotion_only, widened
-from .ranges import Ranges, measure
+from .reusing import lower_by_plan, require_same_model
+from .workspace import Workspace
+
+
+class _Default(float):
+    """A number that the user did not give."""
+
+
+_DEFAULT_TOLERANCE = _Default(1e-2)
 
 
 def lower_precision(
     exported: ExportedProgram | torch.nn.Module,
     dtype: torch.dtype,
     samples: Iterable[Any],
-    tolerance: float = 1e-2,
+    tolerance: float = _DEFAULT_TOLERANCE,
     *,
     metric: Metric | None = None,
     rescale: bool = False,
@@ -49,6 +59,7 @@ def lower_precision(
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
     custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
     progress: bool = True,
+    plan: PrecisionPlan | str | os.PathLike[str] | None = None,
 ) -> ExportedProgram:
     """A new program that runs as much as it can in half, within a tolerance of float32.
 
@@ -65,18 +76,32 @@ def lower_precision(
         lower_io: The float inputs and outputs that become half: all, or names and patterns.
         dynamic_shapes: For a module, as in ``torch.export.export``.
         progress: Whether to print each step on stderr, once the run has taken two seconds.
+        plan: ``explain(lowered).plan``, or the file that it was saved to. It is applied with no
+            search and checked on the samples. Its tolerance and ``lower_io`` are the defaults.
 
     The other arguments are those of `export`, with which the result is checked.
 
     Raises:
-        DtypeError: If the tolerance cannot be met, or the model is not finite in float32.
+        DtypeError: If the tolerance cannot be met, the plan no longer holds, or the model is not
+            finite in float32.
     """
     _check_arguments(exported, dtype, tolerance, metric, dynamic_shapes)
+    ends = _as_choice(lower_io)
+    if plan is not None:
+        plan = _read_plan(plan, dtype)
+        ends = ends or plan.lower_io
+        if tolerance is _DEFAULT_TOLERANCE and (plan.metric is None) == (metric is None):
+            tolerance = plan.tolerance
+        elif tolerance is _DEFAULT_TOLERANCE:
+            raise InputError(
+                f"The plan's tolerance is in {plan.metric or 'the default error'}. Give the same "
+                "metric=, or a tolerance of your own."
+            )
     pins, policy = Selection(keep_float32 or False, "keep_float32"), promotion_only(rules)
     steps, given = Progress(progress, delay=2.0), numbered(samples)
-    options = {"opset_version": opset_version, "rules": rules, "decompositions": decompositions}
-    options["custom_translation_table"] = custom_translation_table
-    terms = Terms(dtype, float(tolerance), pins, policy, as_target(target), options)
+    exporter = Exporter(
+        target, opset_version, False, rules, decompositions, custom_translation_table
+    )
 
     first = next(given, None)
     if first is None:
@@ -87,20 +112,42 @@ def lower_precision(
             call = read_sample(exported, first[1], first[0])
             exported = capture(exported, call.args, call.kwargs, dynamic_shapes, False)
             note_current_state(exported.graph_module)
-        interface = Interface.of(exported, dtype, lower_io)
+        interface = Interface.of(exported, dtype, ends)
         program, is_repair = prepared(exported, policy, decompositions)
     del first
     if not any(dtype_of(node) == torch.float32 for node in all_nodes(program.graph_module)):
         raise InputError("The program has no float32 or half value, so nothing can be lowered.")
 
-    draft, ranges = ProgramDraft(program), Ranges()
+    options = Options(
+        dtype, float(tolerance), pins, ends, interface, is_repair, policy, exporter, steps
+    )
     with calibration_for(program, dtype, metric) as calibration:
+        space = Workspace(program, calibration, options)
+        if plan is not None:
+            require_same_model(space, plan)
         for what, sample in given:
             steps.step(f"Measuring value ranges on {what}")
-            call = Call(*tree_map(widened, tuple(read_sample(exported, sample, what))))
-            calibration.add(call, measure(draft, flat_inputs(program, *call), ranges, what))
-        fitting = Fitting(program, draft, ranges, calibration, interface, terms, is_repair, steps)
-        return fitting.run(rescale)
+            call = read_sample(exported, sample, what)
+            space.add_sample(Call(*tree_map(widened, tuple(call))), what)
+        return lower_by_search(space, rescale) if plan is None else lower_by_plan(space, plan)
+
+
+def _as_choice(lower_io: bool | str | Iterable[str]) -> bool | tuple[str, ...]:
+    if isinstance(lower_io, bool | int | None):
+        return bool(lower_io)
+    return (lower_io,) if isinstance(lower_io, str) else tuple(lower_io)
+
+
+def _read_plan(plan: PrecisionPlan | str | os.PathLike[str], dtype: torch.dtype) -> PrecisionPlan:
+    if not isinstance(plan, PrecisionPlan | str | os.PathLike):
+        raise TypeError(f"plan= takes explain(lowered).plan or a file's path, not {plan!r:.60}.")
+    plan = plan if isinstance(plan, PrecisionPlan) else PrecisionPlan.load(plan)
+    if plan.dtype != name_of(dtype):
+        raise InputError(
+            f"The plan is for {plan.dtype}, not {name_of(dtype)}. Lower to that dtype, or make a "
+            "new plan by lowering without plan=."
+        )
+    return plan
 
 
 def _check_arguments(

@@ -27,6 +27,7 @@ from ..rules.opmath import Selection
 from ..rules.rule import Rule
 from ..rules.schemas import aten, overloads
 from ..rules.table import rules_with
+from .batch_norms import fold_batch_norms
 from .weights import identity_of, like_weight
 
 # Their operands never promote, so only lowering needs a rule for them.
@@ -58,7 +59,8 @@ def prepared(
         with autocast_disabled():
             draft = ProgramDraft(draft.finish().run_decompositions({}))
     open_up(draft)
-    had_half = widen(draft)
+    if not (had_half := widen(draft)):  # Half weights are exact as they are.
+        fold_batch_norms(draft)
     custom = {aten.baddbmm.default: _baddbmm, **(custom or {})}
     table = decompositions_with(custom)
     wanted = {op: table[op] for key in custom for op in overloads(key)}

@@ -19,7 +19,6 @@ from ..fx.nodes import arguments_of, op_of
 from ..fx.program_draft import ProgramDraft
 from ..fx.rewriter import Rewriter
 from ..rules.schemas import aten, with_defaults
-from .hazards.scene import is_float
 from .homogeneity import alike_arguments, is_blind, is_norm, is_part, power_of, product_arguments
 from .weights import replace_group, tied_groups
 
@@ -61,10 +60,19 @@ class _Rescaler:
             node.args = fx.node.map_arg(node.args, lambda operand: self._at(operand, 0, node))
         else:
             arguments = arguments_of(node)
+            factors = (
+                arguments.pop("tensors")
+                if product_arguments(node) and "tensors" in arguments
+                else []
+            )
+            # Each operand of an einsum is a factor by itself.
+            arguments |= {str(position): factor for position, factor in enumerate(factors)}
             asked, self.exponents[node] = self._plan(node, arguments)
             for name, value in arguments.items():
                 if name in asked or any(self.exponents[n] for n in _nodes_in(value)):
                     arguments[name] = self._at(value, asked.get(name, 0), node)
+            if factors:
+                arguments["tensors"] = [arguments.pop(str(i)) for i in range(len(factors))]
             self.rewriter.set_arguments(node, op, arguments)
         wanted = self.wanted.get(node, self.exponents[node])
         if wanted != self.exponents[node] and isinstance(node.meta["val"], torch.Tensor):
@@ -73,7 +81,7 @@ class _Rescaler:
     def _plan(self, node: fx.Node, arguments: dict[str, Any]) -> tuple[dict[str, int], int]:
         """The exponent that each argument must have, and that the result then has."""
         wanted = self.wanted.get(node)
-        if (names := alike_arguments(node)) and is_float(node):
+        if (names := alike_arguments(node)) and _is_float(node):
             given = _nodes_in([arguments.get(name) for name in names])
             if "weight" in names and not self._is_foldable(arguments["weight"]):
                 return {}, 0  # The rows that are looked up are far fewer than the table's.
@@ -81,7 +89,8 @@ class _Rescaler:
             exponent = wanted if wanted is not None else own.pop() if len(own) == 1 else 0
             return dict.fromkeys(names, exponent), exponent
         if product := product_arguments(node):
-            return self._plan_product(arguments, *product, wanted)
+            powers = {name: 1 for name in arguments if name.isdigit()} or product[0]
+            return self._plan_product(arguments, powers, product[1], wanted)
         first = self.exponents[node.args[0]] if isinstance(node.args[0], fx.Node) else 0
         if (power := power_of(node)) is not None and float(first * power).is_integer():
             return {"self": first}, int(first * power)
@@ -106,7 +115,7 @@ class _Rescaler:
         natural = sum(asked[name] * power for name, power in powers.items())
         weights = [name for name in powers if self._is_foldable(arguments[name])]
         numbers = [name for name in powers if isinstance(arguments[name], int | float)]
-        tensors = [name for name in powers if any(map(is_float, _nodes_in(arguments[name])))]
+        tensors = [name for name in powers if any(map(_is_float, _nodes_in(arguments[name])))]
         result = wanted if wanted is not None else 0 if weights else natural
         # Before the product, since the product is what would overflow.
         name = (weights or numbers or tensors)[0]
@@ -164,3 +173,9 @@ def _nodes_in(argument: Any) -> list[fx.Node]:
 def _is_view(node: fx.Node) -> bool:
     op = op_of(node)
     return op is not None and op.is_view and alike_arguments(node) is not None
+
+
+def _is_float(node: fx.Node) -> bool:
+    """Whether its result, or the first of its results, is float32."""
+    first = next(iter(tree_leaves(node.meta.get("val"))), None)
+    return getattr(first, "dtype", None) == torch.float32

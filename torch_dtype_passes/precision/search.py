@@ -1,74 +1,81 @@
-"""Chooses the nodes to run in half: all that it can, until the error is within the goal."""
+"""Chooses the ops to run in half: all that it can, until the error is within the goal."""
 
 import collections
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Protocol
 
-from torch import fx
-from torch.export import ExportedProgram
-
-from ..compat.programs import flat_inputs
-from ..compat.trees import tree_map
-from ..fx.program_draft import ProgramDraft
 from ..reports.progress import Progress
-from ..verification.samples import Call
-from .calibration import Calibration
-from .candidates import Candidate
-from .interface import Interface
-from .preparing import widened
-from .regions import absorb_islands
-from .simulation import Simulation, estimate_harm, rounded
+from .cast_costs import with_few_casts
+from .view.kinds import Kind
+from .view.ops import Op, View
 
-_MOST_SECOND_CHANCES = 24
+_MOST_RETRIES = 24  # For the layers, and as many again for the cheap ops.
+
+
+class Predictor(Protocol):
+    """Says what would happen on the samples if some ops ran in half."""
+
+    def error(self, lowered: Collection[Op], goal: float) -> float:
+        """The worst error. It may stop at the first sample that is beyond ``goal``."""
+
+    def harm(self, lowered: Collection[Op]) -> Mapping[Op, float]:
+        """Each op's share of the squared error."""
 
 
 class Search:
-    """Unless it ``may_give_up``, one op stays in half to the end."""
+    """Widens ops to float32 in the order of their harm, and then narrows those that it can again.
+
+    The ops in ``fixed`` stay in float32. Unless it ``may_give_up``, one op stays in half.
+
+    Attributes:
+        lowered: The ops that are in half now, at the ``error`` that is predicted for them.
+        best: The least error of any choice so far.
+    """
 
     def __init__(
         self,
-        program: ExportedProgram,
-        draft: ProgramDraft,
-        candidates: Mapping[fx.Node, Candidate],
-        hazards: Mapping[fx.Node, str],
-        calibration: Calibration,
-        interface: Interface,
+        view: View,
+        fixed: Mapping[Op, str],
+        predictor: Predictor,
         progress: Progress,
         may_give_up: bool,
     ) -> None:
-        self._program, self._draft, self._candidates = program, draft, candidates
-        self._calibration, self._interface, self._progress = calibration, interface, progress
-        self._fixed, self._may_give_up = dict(hazards), may_give_up
-        self._ranking: list[tuple[fx.Node, float]] | None = None
+        self._view, self._fixed, self._predictor = view, dict(fixed), predictor
+        self._progress, self._may_give_up = progress, may_give_up
+        self._ranking: list[tuple[Op, float]] | None = None
         self._count = 0  # How many of the ranking are widened.
-        self._restored: set[fx.Node] = set()  # And which of those are half after all.
-        self._had_a_chance: set[fx.Node] = set()
-        self._take_backs = 0
-        self.lowered: set[fx.Node] = set()
+        self._narrowed: set[Op] = set()  # And which of those are half after all.
+        self._retried: set[Op] = set()
+        self._undos = 0
+        self.lowered: set[Op] = set()
         self.error = self.best = math.inf
+        candidates = view.candidates
+        self._all_work = sum(op.work for op in candidates) or 1
+        self._all_weights = sum(map(_weight_size, candidates)) or 1
+        self._all_elements = sum(op.elements for op in candidates if not op.is_stored) or 1
 
     @property
-    def _widened(self) -> set[fx.Node]:
-        return {node for node, _ in (self._ranking or [])[: self._count]} - self._restored
+    def _widened(self) -> set[Op]:
+        return {op for op, _ in (self._ranking or [])[: self._count]} - self._narrowed
 
     @property
-    def kept(self) -> dict[fx.Node, str]:
+    def kept(self) -> dict[Op, str]:
         """Each candidate that stays in float32, and why."""
-        reasons = dict.fromkeys(self._candidates.keys() - self.lowered, "that saves casts")
+        reasons = dict.fromkeys(set(self._view.candidates) - self.lowered, "that saves casts")
         reasons |= dict.fromkeys(self._widened, "its rounding error would break the tolerance")
         return reasons | self._fixed
 
-    def keep(self, nodes: Collection[fx.Node], why: str) -> None:
-        self._fixed |= dict.fromkeys(nodes, why)
+    def keep(self, ops: Collection[Op], why: str) -> None:
+        self._fixed |= dict.fromkeys(ops, why)
 
     def reach(self, goal: float) -> None:
-        """Widens the nodes that do the most harm for their cost, until the error meets ``goal``."""
+        """Widens the ops that do the most harm for their cost, until the error meets ``goal``."""
         self._try(goal)
         while self.error > goal:
             # Squared errors add up, so this much of the harm has to go.
             share = 0.5 if math.isinf(self.error) else 1 - 0.9 * (goal / self.error) ** 2
-            if not (self.widen(min(share, 0.95)) or self.take_back_second_chances()):
+            if not (self.widen(min(share, 0.95)) or self.undo_narrowing()):
                 self._try(math.inf)  # For the error on all samples.
                 return
             self._try(goal)
@@ -86,75 +93,86 @@ class Search:
             self._count, to_remove = self._count + 1, to_remove - harm
         return bool(remaining)
 
-    def give_second_chances(self, goal: float) -> None:
-        """Harm is only an estimate of the L2 error, so widened matmuls are tried in half again."""
-        widened = self._widened - self._had_a_chance
-        ranked = [node for node, _ in reversed(self._ranking or []) if node in widened]
-        self._had_a_chance |= widened
-        groups = collections.deque([[node for node in ranked if self._candidates[node].is_anchor]])
-        for _ in range(_MOST_SECOND_CHANCES):
-            if not groups or not (group := groups.popleft()):
+    def narrow_again(self, goal: float) -> None:
+        """Harm is only an estimate of the L2 error, so widened ops are tried in half again.
+
+        The layers and the cheap ops go as a group each, first the one that would save more.
+        """
+        widened = self._widened - self._retried
+        self._retried |= widened
+        ranked = [op for op, _ in reversed(self._ranking or []) if op in widened]
+        groups = [op for op in ranked if op.is_layer], [op for op in ranked if not op.is_layer]
+        for group in sorted(filter(None, groups), key=self._cost_with):
+            self._narrow_most_of(group, goal)
+
+    def _narrow_most_of(self, ops: list[Op], goal: float) -> None:
+        """Halves a group that breaks the goal, and tries each half."""
+        groups = collections.deque([ops])
+        for _ in range(_MOST_RETRIES):
+            if not groups:
                 return
-            before = self.lowered, self.error
-            self._restored.update(group)
+            group, before = groups.popleft(), (self.lowered, self.error)
+            if not group[0].is_layer and self._cost_with(group) > self._cost_with([]):
+                continue  # It would only add casts.
+            self._narrowed.update(group)
             if self._try(goal) > goal:
-                self._restored.difference_update(group)
+                self._narrowed.difference_update(group)
                 self.lowered, self.error = before
                 middle = len(group) // 2
                 groups += [group[:middle], group[middle:]] if middle else []
 
-    def take_back_second_chances(self) -> bool:
-        """The most harmful few, and more each time. False if there are none."""
-        restored = [node for node, _ in self._ranking or [] if node in self._restored]
-        if restored:
-            self._restored.difference_update(restored[: math.ceil(1.5**self._take_backs / 2)])
-            self._take_backs += 1
+    def undo_narrowing(self) -> bool:
+        """Widens the most harmful few again, and more each time. False if there are none."""
+        narrowed = [op for op, _ in self._ranking or [] if op in self._narrowed]
+        if narrowed:
+            self._narrowed.difference_update(narrowed[: math.ceil(1.5**self._undos / 2)])
+            self._undos += 1
             self._try(math.inf)
-        return bool(restored)
+        return bool(narrowed)
+
+    @property
+    def _allowed(self) -> set[Op]:
+        return set(self._view.candidates) - self._fixed.keys() - self._widened
 
     def _try(self, goal: float) -> float:
-        """It stops at the first sample beyond the goal."""
-        allowed = self._candidates.keys() - self._fixed.keys() - self._widened
-        self.lowered, self.error = absorb_islands(self._draft, self._candidates, allowed), -math.inf
-        simulation = Simulation(self._draft, self._candidates, self.lowered)
-        for number, call, want in self._calibration:
-            pairs = zip(
-                simulation.outputs(self._inputs(call)), self._interface.outputs, strict=True
-            )
-            got = [rounded(value, dtype) if dtype else value for value, dtype in pairs]
-            if (error := self._calibration.error(got, want)) > self.error:
-                self.error = error
-                self._calibration.put_first(number)
-            if error > goal:
-                break
+        self.lowered = with_few_casts(self._view, self._allowed).lowered
+        self.error = self._predictor.error(self.lowered, goal)
         self.best = min(self.best, self.error)
-        count = f"{len(self.lowered)} of {len(self._candidates)}"
+        count = f"{len(self.lowered)} of {len(self._view.candidates)}"
         self._progress.step(f"{count} ops in half: error {self.error:.2g}")
         return self.error
 
-    def _inputs(self, call: Call) -> Sequence[Any]:
-        as_taken = tuple(self._interface.narrowed(self._program, call))
-        return flat_inputs(self._program, *tree_map(widened, as_taken))
+    def _cost_with(self, narrowed: Collection[Op]) -> float:
+        """The shares of the work and of the weights in float32, and of the values that are cast."""
+        casts = with_few_casts(self._view, self._allowed | set(narrowed))
+        wide = (op for op in self._view.candidates if op not in casts.lowered)
+        return sum(map(self._cost_of, wide)) + casts.elements / self._all_elements
 
-    def _rank(self) -> list[tuple[fx.Node, float]]:
+    def _cost_of(self, op: Op) -> float:
+        return op.work / self._all_work + _weight_size(op) / self._all_weights
+
+    def _rank(self) -> list[tuple[Op, float]]:
         """Most harm for the cost first."""
-        nodes = {node: c for node, c in self._candidates.items() if node in self.lowered}
+        ops = [op for op in self._view.candidates if op in self.lowered]
         self._progress.step("Finding the ops whose rounding does the most harm")
-        _, hardest, _ = next(iter(self._calibration))
-        harm = estimate_harm(self._draft, self._candidates, self.lowered, self._inputs(hardest))
-        work = sum(c.work for c in nodes.values()) or 1
-        size = sum(c.weight_size for c in nodes.values()) or 1
+        harm = self._predictor.harm(self.lowered)
 
-        def cost(candidate: Candidate) -> float:
-            return candidate.work / work + candidate.weight_size / size + 0.1 / len(nodes)
+        def cost(op: Op) -> float:
+            """Alone in float32, it needs a cast of each operand and of its result."""
+            cast = (value for value in (op, *op.float_inputs) if not value.is_stored)
+            casts = sum(value.elements for value in cast) / self._all_elements
+            return self._cost_of(op) + (casts + 1 / len(ops)) / 20
 
-        order = sorted(nodes, key=lambda node: -harm[node] / cost(nodes[node]))
-        worthwhile = [node for node in order if nodes[node].is_anchor]
-        worthwhile = worthwhile or [node for node in order if nodes[node].plan.rule.work != "exact"]
+        order = sorted(ops, key=lambda op: -harm[op] / cost(op))
+        worthwhile = [op for op in order if op.is_layer]
+        worthwhile = worthwhile or [op for op in order if op.kind not in Kind.EXACT]
         last = min(worthwhile or order, key=harm.__getitem__, default=None)
-        ranking = [(node, harm[node]) for node in order if node is not last]
+        ranking = [(op, harm[op]) for op in order if op is not last]
         if self._may_give_up:  # Also those that were float32 only to save casts.
-            ranking += [
-                (node, 0.0) for node in self._candidates if node is last or node not in nodes
-            ]
+            rest = (op for op in self._view.candidates if op is last or op not in self.lowered)
+            ranking += [(op, 0.0) for op in rest]
         return ranking
+
+
+def _weight_size(op: Op) -> int:
+    return sum(weight.elements for weight in op.weights)

@@ -19,6 +19,7 @@ from ..onnx.loading import AnyModel, as_model
 from ..onnx.lowering_record import LoweringRecord, Scale, lowering_record_of
 from ..onnx.passes.label_casts import LabelCasts
 from ..origin import Origin
+from ..precision_plan import PrecisionPlan
 from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
 from ..rules import lattice
 from .base import Report, printable, render_tables
@@ -83,6 +84,11 @@ class Explanation(Report):
         return sum(cast.bytes or 0 for cast in self)
 
     @property
+    def plan(self) -> PrecisionPlan | None:
+        """What `lower_precision` decided, to review, to save and to give as ``plan=``."""
+        return self.lowering.plan if self.lowering else None
+
+    @property
     def headline(self) -> str:
         unknown = sum(cast.bytes is None for cast in self)
         note = f", not counting {unknown} of unknown size" if unknown else ""
@@ -97,7 +103,8 @@ class Explanation(Report):
         error = "error" if record.metric is None else record.metric
         lines = [
             f"Lowered to {record.dtype}: {record.matmul_share:.1%} of the matmul work and "
-            f"{record.weight_share:.1%} of the weight bytes.",
+            f"{record.weight_share:.1%} of the weight bytes, with casts that move "
+            f"{self.bytes:,} bytes.",
             f"On the samples, {error} is {record.error:.2g} for a tolerance of "
             f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
         ]
@@ -114,7 +121,7 @@ class Explanation(Report):
             "bytes": self.bytes,
             "kept_float32": self.kept_float32,
             "on_cpu": [dataclasses.asdict(op) for op in self.on_cpu],
-            "lowering": self.lowering and dataclasses.asdict(self.lowering),
+            "lowering": self.lowering and self.lowering.to_dict(),
         }
 
     def _html_context(self) -> dict[str, Any]:

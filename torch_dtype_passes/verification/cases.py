@@ -1,5 +1,6 @@
 """A sample, with the program that takes it and its values in the order of the ONNX graph."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,13 @@ from torch.export import ExportedProgram
 from ..compat.onnx_exporter import capture
 from ..compat.tracing_lock import graph_work
 from ..compat.trees import tree_leaves, tree_map
+from ..errors import InputError
 from ..fx.autocast import note_current_state
-from ..fx.nodes import dtype_of
+from ..fx.nodes import all_nodes, dtype_of
 from ..onnx.graphs import TO_TORCH
 from ..rules.lattice import HALVES
+from .baseline import Baseline
+from .choices import Choices
 from .module_runs import run_module
 from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
 
@@ -23,18 +27,33 @@ _KEPT_CAPTURES = 8
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """The `Reference` of a module or a program. ``program`` is the model, or its capture."""
+
     number: int
     name: str
     model: Model
     program: ExportedProgram
     call: Call
 
-    def run_module(self, *, in_float64: bool = False) -> Any:
-        assert isinstance(self.model, torch.nn.Module)
-        return _result(self.model, self.call, self.name, in_float64)
+    @property
+    def has_half(self) -> bool:
+        return any(dtype_of(node) in HALVES for node in all_nodes(self.program.graph_module))
+
+    def baseline(self, choices: Choices) -> Baseline:
+        try:
+            baseline = Baseline(self.program, self.call, choices)
+        except (AssertionError, IndexError, RuntimeError) as error:
+            raise InputError(
+                f"The model itself fails on {self.name} ({error}). Give inputs that it accepts."
+            ) from error
+        if isinstance(self.model, torch.nn.Module):
+            baseline.defer_to(functools.partial(_result, self.model, self.call, self.name))
+        return baseline
+
+    def misfit(self, problem: str) -> InputError:
+        return misfit(self.model, self.name, problem)
 
     def feeds(self, inputs: Sequence[ir.Value], source: ExportedProgram | None) -> list[Any]:
-        """A value for each of the graph's ``inputs``. ``source`` is its own program, if known."""
         call = arranged_for(self.program, self.call)
         assert call is not None
         names, leaves = [node.name for node in user_inputs(self.program)], tree_leaves(tuple(call))

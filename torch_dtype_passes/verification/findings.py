@@ -1,4 +1,4 @@
-"""Describes where a trial went wrong, in the terms of the report."""
+"""Describes where the graph went wrong on a sample, in the terms of the report."""
 
 import dataclasses
 import functools
@@ -10,34 +10,39 @@ import torch
 from ..backends.narrow_kernels import STANDS_FOR
 from ..backends.strict_runner import Probe, RunError
 from ..onnx.graphs import name_of as onnx_name_of
+from ..onnx.lowering_record import lowering_record_of
 from ..onnx.metadata import origin_of
 from ..origin import Origin
 from ..reports.verdict import Divergence, Layer
 from ..rules.lattice import FLOATS, HALVES, name_of
+from .checking import Checker, SampleResult
 from .choices import Choices
 from .divergence import locate, outgrows_its_dtype, overflows, where_eager_breaks
 from .inspection import Rejection
-from .judging import Judge, Trial
 from .limits import Comparison
 from .pairing import compare_with_eager
 from .sketches import Sketch
 
 
 class Findings:
-    def __init__(self, judge: Judge, trial: Trial) -> None:
-        self.judge, self.trial = judge, trial
-        own = list(zip(judge.runner.output_probes, trial.outputs, strict=False))
+    """Where one sample's result goes wrong, and why. Each finding is worked out on first use."""
+
+    def __init__(self, checker: Checker, result: SampleResult) -> None:
+        self.checker, self.result = checker, result
+        own = list(zip(checker.runner.output_probes, result.outputs, strict=False))
         beyond = [(probe, o) for probe, o in own if o.is_off]
-        if judge.metric and trial.outputs[-1].is_off:
+        if checker.metric and result.outputs[-1].is_off:
             beyond = beyond or own
-        self._failing = {probe: output for probe, output in beyond if probe in trial.sketches}
+        self._failing = {probe: output for probe, output in beyond if probe in result.sketches}
         self.graph_is_off = bool(beyond)
 
     @functools.cached_property
     def _comparisons(self) -> dict[Probe, Comparison]:
-        half = self.judge.half_in_place_of_float32(self.trial.case)
-        compare = functools.partial(self.judge.compare_inside, half)
-        return compare_with_eager(self.trial.sketches, self.trial.baseline, compare)
+        half = self.checker.half_in_place_of_float32(self.result.case)
+        compare = functools.partial(self.checker.compare_inside, half)
+        record = lowering_record_of(self.checker.model, self.checker.source)
+        exponents = {scale.exponent for scale in record.scales} if record else set()
+        return compare_with_eager(self.result.sketches, self.result.baseline, compare, exponents)
 
     @functools.cached_property
     def _first(self) -> tuple[Probe, str] | None:
@@ -48,19 +53,19 @@ class Findings:
             return None
         # A flaw in an integer is as bad as can be, however few elements have it.
         error = max(max(o.error, bool(o.flaw)) for o in self._failing.values())
-        return locate(filter(None, self._failing), self.trial.sketches, self._comparisons, error)
+        return locate(filter(None, self._failing), self.result.sketches, self._comparisons, error)
 
     @property
     def first(self) -> Divergence | None:
         if self._first is None:
             return self.eager_break
         probe, kind = self._first
-        return _divergence(kind, probe, self.trial.sketches[probe])
+        return _divergence(kind, probe, self.result.sketches[probe])
 
     @functools.cached_property
     def eager_break(self) -> Divergence | None:
-        baseline, outputs = self.trial.baseline, self.trial.outputs
-        for position, output in zip(self.trial.positions, outputs, strict=False):
+        baseline, outputs = self.result.baseline, self.result.outputs
+        for position, output in zip(self.result.positions, outputs, strict=False):
             latest = baseline.histories[position].checkpoints if output.eager_is_broken else ()
             if (found := where_eager_breaks(latest)) is not None:
                 kind, origin = "overflow" if outgrows_its_dtype(found) else "drift", found.origin
@@ -69,31 +74,31 @@ class Findings:
         return None
 
     @functools.cached_property
-    def _unrounded(self) -> tuple[Judge, list[torch.Tensor], dict[Probe, Sketch]] | None:
+    def _unrounded(self) -> tuple[Checker, list[torch.Tensor], dict[Probe, Sketch]] | None:
         """A second run, in which no overflow can hide those after it."""
-        judge = dataclasses.replace(self.judge, backend=None, rounds=lambda node: False)
+        checker = dataclasses.replace(self.checker, backend=None, rounds=lambda node: False)
         try:
-            return judge, *judge.run(self.trial.case, Choices())
+            return checker, *checker.run(self.result.case, Choices())
         except RunError:
             return None
 
     @functools.cached_property
     def overflows(self) -> list[Divergence]:
-        has_one = any(sketch.overflowed for sketch in self.trial.sketches.values())
+        has_one = any(sketch.overflowed for sketch in self.result.sketches.values())
         if not (has_one and self._failing and self._unrounded):
             return []
-        judge, _, sketches = self._unrounded
-        pairs = zip(judge.runner.output_probes, self.judge.runner.output_probes, strict=True)
+        checker, _, sketches = self._unrounded
+        pairs = zip(checker.runner.output_probes, self.checker.runner.output_probes, strict=True)
         failing = [probe for probe, twin in pairs if probe and twin in self._failing]
         return [_divergence("overflow", p, sketches[p]) for p in overflows(failing, sketches)]
 
     @property
     def rounding_is_the_cause(self) -> bool:
         """False if the graph is off even when nothing in it is rounded to half."""
-        if not any(probe.dtype in HALVES for probe in self.trial.sketches) or not self._unrounded:
+        if not any(probe.dtype in HALVES for probe in self.result.sketches) or not self._unrounded:
             return False
-        judge, results, _ = self._unrounded
-        outputs = judge.outputs(self.trial.case, results, self.trial.baseline)
+        checker, results, _ = self._unrounded
+        outputs = checker.outputs(self.result.case, results, self.result.baseline)
         return not any(output.is_off for output in outputs)
 
     @property
@@ -101,7 +106,7 @@ class Findings:
         first = self._first and self._first[0]
         return [
             _layer(probe, values, self._comparisons.get(probe), probe is first)
-            for probe, values in self.trial.sketches.items()
+            for probe, values in self.result.sketches.items()
             if probe.dtype in FLOATS
         ]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..rules.lattice import HALVES
+from ..rules.lattice import FLOATS, HALVES
+from ..rules.mask_values import MASK_SIZE, is_mask_value
 
 Metric = Callable[[Any, Any], float]
 
@@ -15,8 +16,7 @@ Metric = Callable[[Any, Any], float]
 _FLOAT32_FUNCTIONS = 1e-6
 # Among fewer elements than this, the smallest may be small by chance.
 _FEWEST_SMALL = 8
-_LOWEST_HALF = torch.finfo(torch.float16).min
-_LOWEST = [torch.finfo(d).min for d in (torch.bfloat16, torch.float32, torch.float64)]
+_LOWEST = [torch.finfo(d).min for d in FLOATS]
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,8 +59,7 @@ def count_not_finite(got: torch.Tensor, want: torch.Tensor) -> int:
     got, want = as_real(got), as_real(want)
     if got.shape != want.shape or not (is_lost := ~got.isfinite() & want.isfinite()).any():
         return 0
-    with np.errstate(all="ignore"):
-        is_mask = got[is_lost].isneginf().numpy() & _is_lowest(want[is_lost].double().numpy())
+    is_mask = got[is_lost].isneginf().numpy() & is_mask_value(want[is_lost].double().numpy())
     return int((~is_mask).sum())
 
 
@@ -104,7 +103,7 @@ def _distances(
     """Each element's difference and size, without masks and what is rightly not finite."""
     ours, theirs = (tensor.double().numpy().ravel() for tensor in (got, want))
     with np.errstate(all="ignore"):
-        if theirs.size and not (theirs.min() > -1000 and theirs.max() < math.inf):
+        if theirs.size and not (theirs.min() > -MASK_SIZE and theirs.max() < math.inf):
             agrees = ~np.isfinite(theirs) & ((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)))
             compared = ~(agrees | _is_mask(ours, theirs, computed_in))
             ours, theirs = ours[compared], theirs[compared]
@@ -115,18 +114,9 @@ def _is_mask(got: np.ndarray, want: np.ndarray, computed_in: torch.dtype) -> np.
     """Where both sides hold the same sentinel, or each its own dtype's form of "the lowest"."""
     fill = np.min(want, where=np.isfinite(want), initial=0)
     is_fill, rounded = want == fill, torch.tensor(fill).to(computed_in).item()
-    is_sentinel = fill <= -1000 and is_fill.sum() > 1 and math.isfinite(rounded)
+    is_sentinel = fill <= -MASK_SIZE and is_fill.sum() > 1 and math.isfinite(rounded)
     is_same_fill = is_sentinel & is_fill & np.isin(got, [fill, rounded])
-    return is_same_fill | (np.isin(got, [-math.inf, _LOWEST_HALF, *_LOWEST]) & _is_lowest(want))
-
-
-def _is_lowest(values: np.ndarray) -> np.ndarray:
-    """A dtype's lowest number with a score added, two such masks, or a fill such as -1e9."""
-    halves, exponent = values / _LOWEST_HALF, np.log10(-values)
-    is_round = (exponent > 5.5) & (np.abs(exponent - exponent.round()) < 1e-5)
-    return (
-        (np.abs(halves - 1) < 0.005) | (np.abs(halves - 2) < 0.005) | is_round | (exponent > 38.5)
-    )
+    return is_same_fill | (np.isin(got, [-math.inf, *_LOWEST]) & is_mask_value(want))
 
 
 def _relative_norm(difference: np.ndarray, size: np.ndarray) -> float:

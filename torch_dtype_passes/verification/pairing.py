@@ -5,7 +5,7 @@ those after the last match, since both graphs keep one order, and those that loo
 """
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -47,7 +47,11 @@ def compare_with_eager(
     sketches: Mapping[Probe, Sketch],
     baseline: Baseline,
     compare: Callable[[torch.Tensor, Checkpoint], Comparison],
+    exponents: Collection[int] = (),
 ) -> dict[Probe, Comparison]:
+    """``exponents`` are those of the powers of two that lowering scaled regions by."""
+    # A norm that is written out also holds the square of such a value, and its inverse.
+    factors = {2.0 ** (exponent * power) for exponent in exponents for power in (-1, -2, 1)}
     lines = {key: _Line(checkpoints) for key, checkpoints in baseline.checkpoints.items()}
     comparisons = {}
     for probe, sketch in sketches.items():
@@ -58,16 +62,20 @@ def compare_with_eager(
         # An op translates to several nodes. The last one has the name of the op's FX node.
         is_inserted = probe.node.op_type == "Cast" or OP_KEY in probe.node.metadata_props
         is_result = not is_inserted and not str(probe.name).startswith("val_")
+        forms = {1.0: sketch.values} | {
+            factor: sketch.values.double() * factor for factor in factors
+        }
         ranks = {
-            position: (
-                relative_l2(sketch.values, checkpoint.reference, checkpoint.computed_in),
+            (position, factor): (
+                relative_l2(values, checkpoint.reference, checkpoint.computed_in),
                 not (is_result and checkpoint.origin.op == origin.op),
             )
-            for position in line.candidates(sketch.values)
+            for factor, values in forms.items()
+            for position in line.candidates(values)
             for checkpoint in [line.checkpoints[position]]
         }
-        best = min(ranks, key=ranks.__getitem__)
-        found = compare(sketch.values, line.checkpoints[best])
+        best, factor = min(ranks, key=ranks.__getitem__)
+        found = compare(forms[factor], line.checkpoints[best])
         has_its_op = not all(is_other_op for _, is_other_op in ranks.values())
         if found.ok or has_its_op or (is_result and found.error < _UNRELATED):
             comparisons[probe], line.last_match = found, best

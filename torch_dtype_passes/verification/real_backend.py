@@ -17,12 +17,13 @@ from torch.onnx import ONNXProgram
 from ..exporter.saving import save
 from ..onnx.graphs import TO_TORCH
 from ..onnx.loading import AnyModel
+from .checking import Checker, SampleResult
 from .choices import Choices
-from .judging import Judge, Trial
 from .measure import as_real
+from .protocols import Runner
 from .samples import tensor_from
 
-Runner = Callable[[str, dict[str, np.ndarray]], Sequence[Any] | Mapping[Any, Any]]
+RunFile = Callable[[str, dict[str, np.ndarray]], Sequence[Any] | Mapping[Any, Any]]
 
 
 @contextlib.contextmanager
@@ -36,22 +37,36 @@ def file_of(given: AnyModel, model: ir.Model) -> Iterator[str]:
         yield str(path)
 
 
-def with_runner(trial: Trial, judge: Judge, runner: Runner, path: str) -> Trial:
-    """The trial, with the runner's error beside each output's."""
-    inputs, case = judge.runner.inputs, trial.case
-    feeds = zip(inputs, case.feeds(inputs, judge.source), strict=True)
-    arrays = {str(value.name): _as_array(feed, value) for value, feed in feeds}
-    try:
-        results = _as_outputs(runner(path, arrays), judge.model.graph.outputs)
-    except Exception as error:  # Whatever the backend raises is a finding about the graph.
-        failed = [dataclasses.replace(o, ok=False, runner_error=math.inf) for o in trial.outputs]
-        failure = f"{type(error).__name__}: {' '.join(str(error).split()):.500}"
-        return dataclasses.replace(trial, outputs=failed, runner_failure=failure)
+@dataclasses.dataclass(frozen=True)
+class UsersBackend:
+    """The `Runner` of a user's function, which gets the file's path and arrays by name."""
 
-    baseline = trial.baseline
+    run_file: RunFile
+    path: str
+    graph: ir.Graph
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        taken = (value for value in self.graph.inputs if not value.is_initializer())
+        pairs = zip(taken, inputs, strict=True)
+        arrays = {str(value.name): _as_array(feed, value) for value, feed in pairs}
+        return _as_outputs(self.run_file(self.path, arrays), self.graph.outputs)
+
+
+def with_runner(result: SampleResult, checker: Checker, runner: Runner) -> SampleResult:
+    """The result, with the runner's error beside each output's."""
+    case = result.case
+    feeds = case.feeds(checker.runner.inputs, checker.source)
+    try:
+        results = runner(*feeds)
+    except Exception as error:  # Whatever the backend raises is a finding about the graph.
+        failed = [dataclasses.replace(o, ok=False, runner_error=math.inf) for o in result.outputs]
+        failure = f"{type(error).__name__}: {' '.join(str(error).split()):.500}"
+        return dataclasses.replace(result, outputs=failed, runner_failure=failure)
+
+    baseline = result.baseline
     if baseline.has_choices:  # The backend makes its own, and only its outputs show them.
-        baseline = judge.baseline(case, Choices(r for r in results if r.dtype == torch.int64))
-    theirs = judge.outputs(case, results, baseline)
+        baseline = case.baseline(Choices(r for r in results if r.dtype == torch.int64))
+    theirs = checker.outputs(case, results, baseline)
     outputs = [
         dataclasses.replace(
             ours,
@@ -59,10 +74,10 @@ def with_runner(trial: Trial, judge: Judge, runner: Runner, path: str) -> Trial:
             runner_error=real.error,
             limit=max(ours.limit, real.limit) if ours.ok else ours.limit,
         )
-        for ours, real in zip(trial.outputs, theirs, strict=False)
+        for ours, real in zip(result.outputs, theirs, strict=False)
     ]
     faults = [f"its output {o.name} {o.mismatch or o.flaw}" for o in theirs if o.mismatch or o.flaw]
-    return dataclasses.replace(trial, outputs=outputs, runner_failure="; ".join(faults) or None)
+    return dataclasses.replace(result, outputs=outputs, runner_failure="; ".join(faults) or None)
 
 
 def _as_array(feed: Any, value: ir.Value) -> np.ndarray:

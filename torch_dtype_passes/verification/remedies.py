@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from ..backends.target import Target, backend_for
-from ..exporter.exporting import export
+from ..exporter.programs_to_onnx import Exporter
 from ..onnx.graphs import opset_of
 from ..onnx.metadata import origin_of
 from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation
 from ..reports.verdict import Remedy
 from ..rules.opmath import Opmath
+from .checking import Checker
 from .findings import Findings
 from .inspection import Rejection
-from .judging import Judge
 
 _ROUNDS = 4  # An underflow or a drift can hide the next one.
 _LOWER = Remedy("Opmath cannot cure this: use lower_precision, with these inputs as samples.")
@@ -41,12 +41,12 @@ def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target |
 def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target | None) -> Remedy:
     """One remedy for all the failing samples, of which the first is the worst."""
     worst, first = failures[0], failures[0].first
-    judge = worst.judge
-    pairs = zip(worst.trial.positions, worst.trial.outputs, strict=False)
-    uncaptured = worst.trial.baseline.uncaptured
-    if any(position in uncaptured and (judge.metric or o.is_off) for position, o in pairs):
+    checker = worst.checker
+    pairs = zip(worst.result.positions, worst.result.outputs, strict=False)
+    uncaptured = worst.result.baseline.uncaptured
+    if any(position in uncaptured and (checker.metric or o.is_off) for position, o in pairs):
         return _UNCAPTURED
-    if any(output.eager_is_broken for output in worst.trial.outputs) and not judge.is_lowered:
+    if any(output.eager_is_broken for output in worst.result.outputs) and not checker.is_lowered:
         return _for_a_broken_model(worst)
     if not worst.graph_is_off:
         return Remedy(
@@ -54,20 +54,20 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
             "its precision settings, or describe what it lacks in a Target."
         )
     if first is None or first.kind == "mismatch":
-        return _for_another_function(judge.model)
+        return _for_another_function(checker.model)
     if first.kind == "drift" and not (worst.rounding_is_the_cause or _fails_by_request(worst)):
-        return _for_another_function(judge.model)
-    if judge.is_lowered:
+        return _for_another_function(checker.model)
+    if checker.is_lowered:
         return _for_a_lowered_graph(failures, casts)
     return _by_exporting_again(failures, casts, target) or _LOWER
 
 
 def _fails_by_request(found: Findings) -> bool:
     """Whether it fails only the user's own tolerance, and would pass the default limit."""
-    if found.judge.tolerance is None and found.judge.metric is None:
+    if found.checker.tolerance is None and found.checker.metric is None:
         return False
-    judge = dataclasses.replace(found.judge, tolerance=None, metric=None, is_lowered=True)
-    return judge.trial(found.trial.case).ok
+    checker = dataclasses.replace(found.checker, tolerance=None, metric=None, is_lowered=True)
+    return checker.check(found.result.case).ok
 
 
 def _for_a_broken_model(found: Findings) -> Remedy:
@@ -91,14 +91,14 @@ def _for_a_lowered_graph(failures: Sequence[Findings], casts: Explanation) -> Re
     sites = _modules_of(failures)
     if sites and "" not in sites:
         modules = _outermost([*pinned, *sites])
-        judge = dataclasses.replace(
-            failures[0].judge, rounds=lambda node: not _is_inside(origin_of(node).module, modules)
+        checker = dataclasses.replace(
+            failures[0].checker, rounds=lambda node: not _is_inside(origin_of(node).module, modules)
         )
-        if not set(sites) <= set(pinned) and all(judge.trial(f.trial.case).ok for f in failures):
+        if not set(sites) <= set(pinned) and all(checker.check(f.result.case).ok for f in failures):
             return Remedy(
                 f"keep_float32=Opmath(modules={modules})", keep_float32=Opmath(modules=modules)
             )
-    tolerance = failures[0].judge.tolerance
+    tolerance = failures[0].checker.tolerance
     terms = "" if tolerance is None else f", and tolerance={tolerance:g}"
     return Remedy(f"Run lower_precision again, with these inputs among its samples{terms}.")
 
@@ -106,7 +106,7 @@ def _for_a_lowered_graph(failures: Sequence[Findings], casts: Explanation) -> Re
 def _by_exporting_again(
     failures: Sequence[Findings], casts: Explanation, target: Target | None
 ) -> Remedy | None:
-    made_for = failures[0].judge.model.metadata_props.get(TARGET_KEY)
+    made_for = failures[0].checker.model.metadata_props.get(TARGET_KEY)
     aim = target or Target(made_for or "onnx")
     is_new = made_for != aim.base
     # The new selection replaces the user's, so it must hold what that one widened.
@@ -133,21 +133,21 @@ def _failures_of_export(
     failures: Sequence[Findings], opmath: bool | Opmath, target: Target
 ) -> list[Findings] | None:
     """What still fails after an export with these options. None if there can be no such export."""
-    old = failures[0].judge
-    opset, judges = max(opset_of(old.model), 18), dict[int, Judge]()
+    old = failures[0].checker
+    opset, checkers = max(opset_of(old.model), 18), dict[int, Checker]()
     remaining = []
-    for case in (found.trial.case for found in failures):
+    for case in (found.result.case for found in failures):
         try:
-            if id(case.program) not in judges:
-                new = export(case.program, opmath=opmath, target=target, opset_version=opset)
+            if id(case.program) not in checkers:
+                new = Exporter(target, opset, opmath)(case.program)
                 backend = old.backend and backend_for(target, opset)
-                judges[id(case.program)] = dataclasses.replace(
+                checkers[id(case.program)] = dataclasses.replace(
                     old, model=new.model, source=new.exported_program, backend=backend
                 )
-            trial = judges[id(case.program)].trial(case)
+            result = checkers[id(case.program)].check(case)
         except Exception:  # It needs rules or translations that only the user has.
             return None
-        remaining += [] if trial.ok else [Findings(judges[id(case.program)], trial)]
+        remaining += [] if result.ok else [Findings(checkers[id(case.program)], result)]
     return remaining
 
 

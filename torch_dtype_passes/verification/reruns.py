@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from ..backends.rounding import rounded_by_chance
 from ..compat.trees import tree_map
 from ..fx.execution import own_random_numbers, tensors_in
 from ..fx.nodes import mutates
@@ -108,11 +109,13 @@ class Reruns:
         results: list[Any],
     ) -> None:
         for value, own in zip(tensors_in(results[-1]), self.dtypes.get(node, ()), strict=False):
-            dtype = narrowest(own, half)
-            if own in FLOATS and (is_inexact := value.to(dtype) != value).any():
-                noise = (torch.rand(value.shape, generator=generator) - 0.5).to(value)
-                rounded = (value + value * noise * torch.finfo(dtype).eps).to(dtype)
-                value.copy_(torch.where(is_inexact & rounded.isfinite(), rounded, value))
+            noisy = (
+                rounded_by_chance(value, narrowest(own, half), generator)
+                if own in FLOATS
+                else value
+            )
+            if noisy is not value:
+                value.copy_(noisy)
 
 
 class _Nearby(Widened):

@@ -3,10 +3,8 @@
 None of the library's passes has a part in this, so a fault in one cannot vouch for itself.
 """
 
-import collections
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from ..fx.autocast import (
     recorded_autocast,
     state_of_region,
 )
+from ..fx.execution import Interpreter
 from ..fx.grad_regions import GRAD_MODE
 from ..fx.nodes import dtype_of, is_cast, op_of, subgraphs
 from ..rules.lattice import FLOATS, HALVES
@@ -82,7 +81,7 @@ class Widened(Eager):
     def _prepared(self, operand: Any) -> Any:
         if not isinstance(operand, fx.GraphModule):
             return self.widened(operand)
-        return lambda *inputs: _walk(operand, [[v] for v in inputs], [self], {}, _each_alone)[0]
+        return lambda *inputs: _InStep([self], {}, _each_alone).results(operand, zip(inputs))[0]
 
 
 # Takes a node, each way's operands, and a function that runs it. Returns each way's result.
@@ -107,44 +106,51 @@ def run_program(
     )
     around = _autocast_around(program.graph_module)
     with torch.no_grad(), entering({}):
-        results = _walk(program.graph_module, taken, ways, around, step)
+        results = _InStep(ways, around, step).results(program.graph_module, taken)
     is_seen = [spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs]
     return [[v for v, seen in zip(result, is_seen, strict=True) if seen] for result in results]
 
 
-def _walk(
-    module: fx.GraphModule, inputs: Any, ways: Sequence[Eager], autocast: State, step: Step
-) -> list[Any]:
-    nodes, inputs = list(module.graph.nodes), iter(inputs)
-    readers = collections.Counter(source for node in nodes for source in node.all_input_nodes)
-    values: dict[fx.Node, Sequence[Any]] = {}
+class _PerWay:
+    """One value, as each way has it."""
 
-    def operands_of(node: fx.Node, way: int) -> Any:
-        return fx.node.map_arg((node.args, node.kwargs), lambda source: values[source][way])
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
 
-    def call(node: fx.Node, operands: list[Operands]) -> list[Any]:
-        return [way.call(node, own, autocast) for way, own in zip(ways, operands, strict=True)]
 
-    for node in nodes[:-1]:
-        operands = [operands_of(node, way) for way in range(len(ways))]
-        if node.op == "placeholder":
-            values[node] = next(inputs)
-        elif node.op == "get_attr":
-            values[node] = [operator.attrgetter(node.target)(module)] * len(ways)
-        elif node.target in (_AUTOCAST, GRAD_MODE):
-            args, body = operands[0][0], 4 if node.target is _AUTOCAST else 1
-            inside = {
-                **autocast,
-                **(state_of_region(*args[:3]) if node.target is _AUTOCAST else {}),
-            }
+class _InStep(Interpreter):
+    """Runs each op in every way before it goes on to the next op."""
+
+    def __init__(self, ways: Sequence[Eager], autocast: State, step: Step) -> None:
+        self._ways, self._autocast, self._step = ways, autocast, step
+
+    def results(self, module: fx.GraphModule, inputs: Iterable[Sequence[Any]]) -> list[Any]:
+        return self._for_each_way(self.run(module, map(_PerWay, inputs)))
+
+    def fetch(self, attribute: Any) -> _PerWay:
+        return _PerWay([attribute] * len(self._ways))
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _PerWay:
+        operands = self._for_each_way((args, kwargs))
+        if node.target in (_AUTOCAST, GRAD_MODE):
+            first, body = operands[0][0], 4 if node.target is _AUTOCAST else 1
+            entered = state_of_region(*first[:3]) if node.target is _AUTOCAST else {}
             given = zip(*(own[body + 1 :] for own, _ in operands), strict=True)
-            values[node] = _walk(args[body], given, ways, inside, step)
-        else:
-            values[node] = step(node, operands, functools.partial(call, node, operands))
-        readers.subtract(node.all_input_nodes)
-        for finished in (source for source in (node, *node.all_input_nodes) if not readers[source]):
-            del values[finished]
-    return [operands_of(nodes[-1], way)[0][0] for way in range(len(ways))]
+            inside = _InStep(self._ways, {**self._autocast, **entered}, self._step)
+            return _PerWay(inside.results(first[body], given))
+
+        def run() -> list[Any]:
+            pairs = zip(self._ways, operands, strict=True)
+            return [way.call(node, own, self._autocast) for way, own in pairs]
+
+        return _PerWay(self._step(node, operands, run))
+
+    def _for_each_way(self, structure: Any) -> list[Any]:
+        def picked(way: int, value: Any) -> Any:
+            return value.values[way] if isinstance(value, _PerWay) else value
+
+        ways = range(len(self._ways))
+        return [fx.node.map_aggregate(structure, functools.partial(picked, way)) for way in ways]
 
 
 def _autocast_around(module: fx.GraphModule) -> State:

@@ -8,13 +8,13 @@ from torch import fx
 from ..fx.execution import tensors_in
 from ..fx.nodes import arguments_of, op_of, written_by
 from ..rules.lattice import FLOATS
+from ..rules.mask_values import MASK_SIZE
 from ..rules.schemas import CASTS, aten
 from .runs import Operands
 
 _STEPWISE = """floor ceil round trunc fix frac sign sgn heaviside floor_divide remainder fmod histc
 threshold hardshrink lt le gt ge""".split()
 _EQUALITY = ("eq", "ne")
-_MASK_LEVEL = 9e3
 
 
 def tipping_operands(node: fx.Node, operands: Operands) -> list[torch.Tensor]:
@@ -39,7 +39,7 @@ def tipping_operands(node: fx.Node, operands: Operands) -> list[torch.Tensor]:
 def scale_of(value: torch.Tensor) -> torch.Tensor:
     """What a relative error is relative to: an element's size, or at least the usual size."""
     size = value.abs().nan_to_num(0, 0, 0)
-    usual = size[value > -_MASK_LEVEL]
+    usual = size[value > -MASK_SIZE]
     return size.clamp(min=usual.square().mean().sqrt().item() if usual.numel() else 0)
 
 

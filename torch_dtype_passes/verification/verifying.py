@@ -21,12 +21,12 @@ from ..reports.progress import Progress
 from ..reports.verdict import Output, Verdict
 from ..rules.lattice import FLOATS, name_of
 from .cases import read_cases
+from .checking import Checker, SampleResult
 from .findings import Findings, describe_rejection
 from .inspection import Rejection, find_rejection
-from .judging import Judge, Trial
 from .measure import Metric
 from .output_order import name_of_leaf
-from .real_backend import Runner, file_of, with_runner
+from .real_backend import RunFile, UsersBackend, file_of, with_runner
 from .remedies import find_remedy, remedy_for_rejection
 from .samples import Call, numbered
 
@@ -43,7 +43,7 @@ def verify(
     tolerance: float | None = None,
     metric: Metric | None = None,
     target: str | Target | None = None,
-    runner: Runner | None = None,
+    runner: RunFile | None = None,
     progress: bool = False,
 ) -> Verdict:
     """Runs an ONNX graph with true half rounding after every op, and compares it with eager.
@@ -80,9 +80,12 @@ def verify(
     is_lowered = recorded is not None or "precision" in casts.by_reason
     if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
         tolerance = recorded.tolerance
-    judge, steps = Judge(graph, source, backend, tolerance, metric, is_lowered), Progress(progress)
+    checker, steps = (
+        Checker(graph, source, backend, tolerance, metric, is_lowered),
+        Progress(progress),
+    )
 
-    worst: list[Trial] = []
+    worst: list[SampleResult] = []
     count = failed = 0
     with file_of(onnx_program, graph) if runner else contextlib.nullcontext("") as path:
         for case in read_cases(model, given, is_lowered):
@@ -90,19 +93,20 @@ def verify(
                 f"Running {case.name} in eager, in high precision and with true half rounding"
             )
             try:
-                trial = judge.trial(case)
+                result = checker.check(case)
             except RunError as error:
                 crash = Rejection("crash", error.node, f"On {case.name}: {error.reason}")
                 return _rejected(crash, graph, target)
-            trial = with_runner(trial, judge, runner, path) if runner else trial
-            count, failed = count + 1, failed + (not trial.ok)
-            worst = sorted([*worst, trial], key=lambda trial: trial.badness, reverse=True)
+            if runner:
+                result = with_runner(result, checker, UsersBackend(runner, path, graph.graph))
+            count, failed = count + 1, failed + (not result.ok)
+            worst = sorted([*worst, result], key=lambda result: result.badness, reverse=True)
             del worst[max(1, min(failed, _KEPT_FAILURES)) :]
     if not worst:
         raise InputError("verify got no samples. Give at least one, or a fresh iterator.")
     if failed:
         steps.step("Finding the cause, and trying remedies")
-    verdict = _verdict([Findings(judge, trial) for trial in worst], casts, target)
+    verdict = _verdict([Findings(checker, result) for result in worst], casts, target)
     return dataclasses.replace(verdict, samples=count, failed_samples=failed)
 
 
@@ -147,29 +151,29 @@ def _rejected(rejection: Rejection, graph: ir.Model, target: Target | None) -> V
 
 
 def _verdict(findings: Sequence[Findings], casts: Explanation, target: Target | None) -> Verdict:
-    found, trial = findings[0], findings[0].trial
-    remedy = None if trial.ok else find_remedy(findings, casts, target)
+    found, result = findings[0], findings[0].result
+    remedy = None if result.ok else find_remedy(findings, casts, target)
     first = found.first if remedy else None
     sites = {(s.node, s.module): s for each in reversed(findings) for s in each.overflows}
-    floats = (t for t in tensors_in(trial.baseline.eager) if t.dtype in FLOATS)
+    floats = (t for t in tensors_in(result.baseline.eager) if t.dtype in FLOATS)
     is_finite = not any((t.isnan() | t.isposinf()).any() for t in floats)
-    half = found.judge.half_in_place_of_float32(trial.case)
-    names = [name_of_leaf(path) for path in trial.baseline.paths]
-    given = (i for i, value in enumerate(trial.baseline.eager) if value is not None)
+    half = found.checker.half_in_place_of_float32(result.case)
+    names = [name_of_leaf(path) for path in result.baseline.paths]
+    given = (i for i, value in enumerate(result.baseline.eager) if value is not None)
     return Verdict(
-        trial.ok,
-        is_finite and not any(math.isinf(output.eager_error) for output in trial.outputs),
+        result.ok,
+        is_finite and not any(math.isinf(output.eager_error) for output in result.outputs),
         dataclasses.replace(first, remedy=str(remedy)) if first else None,
-        tuple(trial.outputs),
+        tuple(result.outputs),
         tuple(found.layers),
         casts,
         remedy,
         overflows=tuple(sites.values()),
         eager_break=found.eager_break,
-        random_ops=tuple(dict.fromkeys(map(str, trial.baseline.random))),
-        runner_failure=trial.runner_failure,
+        random_ops=tuple(dict.fromkeys(map(str, result.baseline.random))),
+        runner_failure=result.runner_failure,
         in_place_of_float32=name_of(half) if half else None,
-        worst_sample=trial.case.number,
-        left_out=tuple(names[i] for i in given if i not in trial.positions),
-        uncaptured=tuple(names[i] for i in sorted(trial.baseline.uncaptured)),
+        worst_sample=result.case.number,
+        left_out=tuple(names[i] for i in given if i not in result.positions),
+        uncaptured=tuple(names[i] for i in sorted(result.baseline.uncaptured)),
     )

@@ -10,7 +10,7 @@ op must also give the dtype that was written, as it always does in a promoted gr
 import torch
 from torch import fx
 
-from ...compat.fakes import run_fake
+from ...compat.fakes import recorded_like, run_fake
 from ...rules.schemas import functional_form, parameters, unbind, written_arguments
 from ..aliasing import may_return_a_view
 from ..draft import Draft
@@ -40,6 +40,7 @@ def remove_simple_writes(draft: Draft) -> None:
         if run_fake(functional, *unbind(functional, values_of(arguments))).dtype != dtype_of(node):
             continue
         rewriter.set_arguments(node, functional, arguments)
+        node.meta["val"] = recorded_like(value := node.meta["val"], value.dtype)  # Not a view now.
         for user in [user for user in tensor.users if position[user] > position[node]]:
             user.replace_input_with(tensor, node)
     draft.has_mutation = any(map(mutates, all_nodes(draft.root)))

@@ -1,32 +1,35 @@
-"""The nodes that must stay in float32 whatever the error on the samples says, and why."""
+"""The ops that must stay in float32 whatever the error on the samples says, and why.
 
+Each file here registers its analyses with `hazard`, and is found without being listed.
+"""
+
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable
 
-from torch import fx
+from ..view.ops import Op
+from .facts import Facts
 
-from . import epsilons, magnitudes, masks, phases, positions, unsampled
-from .scene import Scene
-
-Hazard = Callable[[Scene], Iterable[tuple[fx.Node, str]]]
-
-# A node gets the reason of the first that names it.
-HAZARDS: tuple[Hazard, ...] = (
-    magnitudes.too_large,
-    magnitudes.too_small,
-    magnitudes.unsafe_inside,
-    magnitudes.extreme_constants,
-    masks.attention_masks,
-    epsilons.epsilon_formulas,
-    positions.positions_and_sizes,
-    phases.arguments_of_periodic_functions,
-    unsampled.sums_over_dynamic_axes,
-    unsampled.branches_not_taken,
-)
+Hazard = Callable[[Facts], Iterable[tuple[Op, str]]]
+_RANKS: dict[Hazard, int] = {}
 
 
-def find_hazards(scene: Scene) -> dict[fx.Node, str]:
-    kept: dict[fx.Node, str] = {}
-    for node, why in (found for hazard in HAZARDS for found in hazard(scene)):
-        if node in scene.candidates:
-            kept.setdefault(node, why)
+def hazard(rank: int) -> Callable[[Hazard], Hazard]:
+    """Registers an analysis. An op that several name gets the reason of the lowest ``rank``."""
+
+    def register(analysis: Hazard) -> Hazard:
+        _RANKS[analysis] = rank
+        return analysis
+
+    return register
+
+
+def find_hazards(facts: Facts) -> dict[Op, str]:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    kept: dict[Op, str] = {}
+    for analysis in sorted(_RANKS, key=lambda analysis: (_RANKS[analysis], analysis.__name__)):
+        for op, why in analysis(facts):
+            if op.can_be_half:
+                kept.setdefault(op, why)
     return kept

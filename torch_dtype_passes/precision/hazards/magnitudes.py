@@ -4,43 +4,48 @@ import math
 from collections.abc import Iterator
 
 import torch
-from torch import fx
 
-from ..ranges import ATTENTION
-from .scene import HEADROOM, Scene
-
-
-def _values_of(node: fx.Node) -> list[fx.Node]:
-    return [node, *(node.all_input_nodes[:3] if node.target is ATTENTION else node.all_input_nodes)]
+from ..view.kinds import Role
+from ..view.ops import Op
+from . import hazard
+from .facts import HEADROOM, Facts
 
 
-def too_large(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    for node in scene.candidates:
-        large = [value for value in _values_of(node) if scene.largest(value) > scene.highest]
-        if any(scene.exposure(value) > scene.highest for value in large):
-            size = max(map(scene.largest, large))
-            yield node, f"values reach {size:.2g}, too near the limit of {scene.name}"
-        elif (size := scene.ranges.scores.get(node, 0.0)) > scene.highest:
-            yield node, f"attention scores reach {size:.2g}, too near the limit of {scene.name}"
+def _values_of(op: Op) -> list[Op]:
+    masks = op.given_as(Role.MASK)  # Attention narrows its mask by itself.
+    return [op, *(operand for operand in op.inputs if operand not in masks)]
 
 
-def too_small(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    for node in (node for node in scene.candidates if node not in scene.rescaled):
-        if any(0 < size < scene.lowest * HEADROOM for size in map(scene.largest, _values_of(node))):
-            yield node, f"values are too small for {scene.name}"
+@hazard(rank=10)
+def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
+    for op in facts.view.candidates:
+        large = [value for value in _values_of(op) if facts.largest(value) > facts.highest]
+        if any(facts.exposure(value) > facts.highest for value in large):
+            size = max(map(facts.largest, large))
+            yield op, f"values reach {size:.2g}, too near the limit of {facts.name}"
+        elif (size := facts.ranges.scores.get(op, 0.0)) > facts.highest:
+            yield op, f"attention scores reach {size:.2g}, too near the limit of {facts.name}"
 
 
-def unsafe_inside(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    for node, candidate in scene.candidates.items():
-        hazard = candidate.plan.rule.hazard
-        if hazard and (hazard != "overflow" or scene.half == torch.float16):
-            yield node, f"its intermediates are not safe in {scene.name}"
+@hazard(rank=11)
+def too_small(facts: Facts) -> Iterator[tuple[Op, str]]:
+    for op in (op for op in facts.view.candidates if op not in facts.rescaled):
+        if any(0 < size < facts.lowest * HEADROOM for size in map(facts.largest, _values_of(op))):
+            yield op, f"values are too small for {facts.name}"
 
 
-def extreme_constants(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    for node in scene.candidates:
-        for number in scene.constants_of(node):
-            if scene.highest < number < math.inf:
-                yield node, f"a constant is too large for {scene.name}"
-            elif 0 < number < scene.lowest:
-                yield node, f"a constant is too small for {scene.name}"
+@hazard(rank=12)
+def unsafe_inside(facts: Facts) -> Iterator[tuple[Op, str]]:
+    for op in facts.view.candidates:
+        if op.unsafe and (op.unsafe != "overflow" or facts.half == torch.float16):
+            yield op, f"its intermediates are not safe in {facts.name}"
+
+
+@hazard(rank=13)
+def extreme_constants(facts: Facts) -> Iterator[tuple[Op, str]]:
+    for op in facts.view.candidates:
+        for number in op.constants:
+            if facts.highest < number < math.inf:
+                yield op, f"a constant is too large for {facts.name}"
+            elif 0 < number < facts.lowest:
+                yield op, f"a constant is too small for {facts.name}"

@@ -3,49 +3,39 @@
 import math
 from collections.abc import Iterator
 
-from torch import fx
+from ...rules.mask_values import MASK_SIZE
+from ..view.kinds import Kind, Role
+from ..view.ops import Op
+from . import hazard
+from .facts import Facts
 
-from ...fx.nodes import op_of, packet_of
-from ...rules.schemas import CASTS, aten
-from ..ranges import ATTENTION
-from .scene import SOFTMAXES, Scene, is_float, moves_values
-
-_SUMS = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
-# A hand-written softmax has an exponential.
-_SINKS = SOFTMAXES | {aten.exp, aten.exp2, aten.logsumexp}
-# Added to this, a half score has no digits left after its point.
-_MASK_SIZE = 1e3
+_CARRIERS = Kind.EXACT | Kind.ADD | Kind.MULTIPLY | Kind.DIVIDE
+_SINKS = Kind.SOFTMAX | Kind.LOG_SOFTMAX | Kind.LOG_SUM_EXP | Kind.EXP
 
 
-def attention_masks(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    reached: set[fx.Node] = set()
-    for node in filter(is_float, scene.nodes):
-        if _may_be_a_mask(scene, node) or not reached.isdisjoint(_carried_by(node)):
-            reached.add(node)
-    masked: set[fx.Node] = set()
-    for node in reversed(scene.nodes):
-        is_needed = any(user in masked or _takes_as_a_mask(user, node) for user in node.users)
-        if (packet_of(node) in _SINKS and node.args[0] in reached) or (
-            node in reached and is_needed
-        ):
-            masked.add(node)
-            yield node, "it carries an attention mask"
+@hazard(rank=20)
+def attention_masks(facts: Facts) -> Iterator[tuple[Op, str]]:
+    reached: set[Op] = set()
+    for op in (op for op in facts.view.ops if op.is_float):
+        carried = op.inputs if op.kind in _CARRIERS else op.given_as(Role.BIAS)
+        if _may_be_a_mask(facts, op) or not reached.isdisjoint(carried):
+            reached.add(op)
+    masked: set[Op] = set()
+    for op in reversed(facts.view.ops):
+        is_needed = any(user in masked or _takes_as_a_mask(user, op) for user in op.users)
+        if (op.kind in _SINKS and not reached.isdisjoint(op.data)) or (op in reached and is_needed):
+            masked.add(op)
+            yield op, "it carries an attention mask"
 
 
-def _may_be_a_mask(scene: Scene, node: fx.Node) -> bool:
-    if scene.is_given(node):
-        return True
-    is_made_here = node.target not in CASTS and not any(map(is_float, node.all_input_nodes))
-    numbers = [*scene.constants_of(node), scene.largest(node) * is_made_here]
-    return any(_MASK_SIZE <= number < math.inf for number in numbers)
+def _may_be_a_mask(facts: Facts, op: Op) -> bool:
+    is_made_here = op.kind is not Kind.CAST and not any(given.is_float for given in op.data)
+    numbers = [
+        *op.constants,
+        facts.largest(op) * (is_made_here and op.kind not in Kind.CONTRACTION),
+    ]
+    return op.kind is Kind.INPUT or any(MASK_SIZE <= number < math.inf for number in numbers)
 
 
-def _carried_by(node: fx.Node) -> list[fx.Node]:
-    if packet_of(node) is aten.addmm:
-        return node.all_input_nodes[:1]
-    return node.all_input_nodes if moves_values(node) or packet_of(node) in _SUMS else []
-
-
-def _takes_as_a_mask(user: fx.Node, node: fx.Node) -> bool:
-    has_subgraph = op_of(user) is None and any(n.op == "get_attr" for n in user.all_input_nodes[:3])
-    return has_subgraph or (user.target is ATTENTION and node not in user.args[:3])
+def _takes_as_a_mask(user: Op, op: Op) -> bool:
+    return user.kind is Kind.CONTROL or op in user.given_as(Role.MASK)

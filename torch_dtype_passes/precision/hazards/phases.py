@@ -6,31 +6,34 @@ The samples cannot vouch for it: round timesteps are exact, and short audio has 
 import math
 from collections.abc import Iterator
 
-from torch import fx
+from ..view.kinds import Kind
+from ..view.ops import Op, reachable
+from . import hazard
+from .facts import Facts
 
-from ...fx.nodes import packet_of
-from ...rules.schemas import aten
-from .scene import BOUNDED, NORMS, Scene, float_operands, source_of
-
-_PERIODIC = {aten.sin, aten.cos, aten.tan, aten.remainder, aten.fmod, aten.frac, aten.polar}
 _SEVERAL_TURNS = 4 * math.pi
+_SHORT_SCAN = 256
 
 
-def arguments_of_periodic_functions(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    pending = [node for node in scene.nodes if packet_of(node) in _PERIODIC]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        yield node, "a periodic function needs all the digits of its argument"
-        for operand in float_operands(node):
-            if operand not in seen and not _is_a_source(scene, operand):
-                seen.add(operand)
-                pending.append(operand)
+@hazard(rank=50)
+def arguments_of_periodic_functions(facts: Facts) -> Iterator[tuple[Op, str]]:
+    periodic = (op for op in facts.view.ops if op.kind in Kind.SINE | Kind.WRAP)
+    for op in reachable(
+        periodic, lambda op: [o for o in op.float_inputs if not _ends_it(facts, o)]
+    ):
+        yield op, "a periodic function needs all the digits of its argument"
 
 
-def _is_a_source(scene: Scene, node: fx.Node) -> bool:
+def _ends_it(facts: Facts, op: Op) -> bool:
     """Before these the numbers are activations like any other."""
-    if scene.is_learned_layer(node):  # Unless it makes Fourier features of an input.
-        is_first = any(scene.is_given(source_of(operand)) for operand in float_operands(node))
-        return not (is_first and scene.largest(node) > _SEVERAL_TURNS)
-    return packet_of(node) in BOUNDED | NORMS
+    if op.is_learned_layer:  # Unless it makes Fourier features of an input.
+        is_first = any(operand.source.kind is Kind.INPUT for operand in op.float_inputs)
+        return not (is_first and facts.largest(op) > _SEVERAL_TURNS)
+    return op.acts_as in Kind.BOUNDED | Kind.NORM
+
+
+def long_running_sums(facts: Facts) -> list[Op]:
+    """The scans in such an argument that are long enough to drift, even in float32."""
+    scans = {op for op, _ in arguments_of_periodic_functions(facts) if op.kind is Kind.SCAN}
+    long = {op for op in scans if any(isinstance(n, str) or n > _SHORT_SCAN for n in op.reduced)}
+    return [op for op in facts.view.ops if op in long and op.float_inputs]

@@ -2,44 +2,35 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch import fx
-
-from ...fx.nodes import dtype_of, packet_of
-from ...rules.schemas import CASTS, aten
-from .scene import BOUNDED, Scene
-
-_INDICES = (torch.int32, torch.int64)
+from ..view.kinds import Holds, Kind
+from ..view.ops import Op
+from . import hazard
+from .facts import Facts
 
 
-def positions_and_sizes(scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-    why = f"positions and sizes outgrow what {scene.name} holds exactly"
-    static = {node for node in scene.draft.inputs if not scene.is_given(node)}
-    counted: set[fx.Node] = set()  # Made of integers and constants only.
-    growing: set[fx.Node] = set()  # Those of them that grow with a size.
-    for node in (node for node in scene.nodes if node.op == "call_function"):
-        floats = [operand for operand in node.all_input_nodes if dtype_of(operand) == torch.float32]
+@hazard(rank=40)
+def positions_and_sizes(facts: Facts) -> Iterator[tuple[Op, str]]:
+    why = f"positions and sizes outgrow what {facts.name} holds exactly"
+    static = {op for op in facts.view.ops if op.kind in Kind.STORED}
+    counted: set[Op] = set()  # Made of integers and constants only.
+    growing: set[Op] = set()  # Those of them that grow with a size.
+    for op in (op for op in facts.view.ops if op.kind not in Kind.SOURCE):
+        floats = op.float_inputs
         is_pure = all(operand in counted or operand in static for operand in floats)
-        is_size = node.target is aten.scalar_tensor.default and node.all_input_nodes
-        if (
-            is_size
-            or packet_of(node) is aten.arange
-            or not growing.isdisjoint(node.all_input_nodes)
-        ):
-            is_number = dtype_of(node) not in (None, torch.bool)
-            if is_pure and is_number and packet_of(node) not in BOUNDED:
-                growing.add(node)
+        cast_from = op.data[0].holds if op.kind is Kind.CAST and op.data else None
+        if cast_from is Holds.SIZE or op.kind is Kind.RANGE or not growing.isdisjoint(op.inputs):
+            if is_pure and op.holds in (Holds.FLOAT, Holds.INTEGER) and op.kind not in Kind.BOUNDED:
+                growing.add(op)
             if not growing.isdisjoint(floats):
-                yield node, why
-        is_from_integers = node.target in CASTS and dtype_of(node.args[0]) in _INDICES
-        if is_from_integers or (node in growing and not floats):
-            counted.add(node)
-        elif all(operand in static for operand in node.all_input_nodes):
-            static.add(node)
+                yield op, why
+        if cast_from is Holds.INTEGER or (op in growing and not floats):
+            counted.add(op)
+        elif static.issuperset(op.inputs):
+            static.add(op)
         elif is_pure and not counted.isdisjoint(floats):
-            if scene.is_learned_layer(node):
-                growing.discard(node)
+            if op.is_learned_layer:
+                growing.discard(op)
                 continue
-            yield node, why
-            if packet_of(node) not in BOUNDED:
-                counted.add(node)
+            yield op, why
+            if op.kind not in Kind.BOUNDED:
+                counted.add(op)

@@ -1,0 +1,175 @@
+"""TensorRT-RTX builds an engine of each graph. None is run: values come from the strict runner."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    Function,
+    assert_right,
+    assert_same,
+    casts,
+    check_export,
+    first_axis_dynamic,
+    ints,
+    op_types,
+    randn,
+)
+from torch import nn
+
+import torch_dtype_passes as tdp
+from benchmarks import models
+from benchmarks.conformance import calls, judge
+from benchmarks.measures import relative_error, strict_error
+from torch_dtype_passes.backends.kernels import kernel_table
+
+pytest.importorskip("tensorrt_rtx_libs", reason="NVIDIA builds it for Linux on x86-64")
+from scripts import tensorrt_table
+from scripts.tensorrt_builder import build_error
+
+NARROWING = tdp.Target("tensorrt", allow_narrowing=True)
+BYTES = ints(3, 200, 255, 0, dtype=torch.uint8)
+
+
+def check_builds(model, *args, target="tensorrt"):
+    program = check_export(model, *args, target=target)
+    assert build_error(program.model_proto) is None
+    return program
+
+
+@pytest.mark.parametrize("mode", ["bf16", "autocast-fp16"])
+@pytest.mark.parametrize("name", models.TINY)
+@torch.no_grad()
+def test_a_model_builds(name, mode):
+    exact, exact_args, _ = models.build(name, "fp32", layers=1)
+    model, args, _ = models.build(name, mode, layers=1)
+    program, reference = tdp.export(model, args, target="tensorrt"), exact(*exact_args)
+    assert build_error(program.model_proto) is None
+    limit = 2.5 * relative_error(model(*args), reference)
+    assert strict_error(program.model, args, reference) <= limit
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("index", range(25))
+def test_a_sampled_call_builds_or_is_refused(index):
+    call = calls.draw(1, index)
+    while (verdict := judge.judge(call, "tensorrt")) is None:  # torch.export cannot capture it.
+        call = calls.draw(1, index := index + 1000)
+    assert verdict[0] in ("right", "refused", "no lowering"), f"{call}: {verdict}"
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x * x + 7, BYTES),
+        (lambda x: x * x - 100, BYTES.to(torch.int8)),
+        (lambda x: (x * 1000).short().int(), ints(3, 200, dtype=torch.int32)),
+        (lambda x: torch.where(x > 5, x, x.flip(0)), BYTES),
+        (lambda x: x.softmax(0), randn(5)),
+        (lambda x: (x.argmax(), x.topk(2)), randn(5)),
+        (lambda x: F.max_pool1d(x, 2), randn(1, 2, 6)),
+        (F.mish, randn(5)),
+        (lambda x: x.sort().indices, randn(5)),
+        (lambda x: x.sum().mean(), randn(5)),
+        (
+            lambda x: torch.einsum("aB,Ba->aB", x, x) + torch.einsum("aB,Cc", x, x).sum(),
+            randn(3, 3),
+        ),
+        (nn.ConvTranspose1d(2, 3, 4, 2).bfloat16(), randn(1, 2, 6, dtype=torch.bfloat16)),
+        (lambda x: x.chunk(2)[1] + 1, randn(5)),
+    ],
+)
+def test_what_it_lacks_is_written_with_what_it_has(function, x):
+    check_builds(function, x)
+
+
+def test_an_identity_matrix_of_a_dynamic_size():
+    model, args = Function(lambda x: torch.eye(x.shape[0], dtype=x.dtype) @ x), (randn(3, 2),)
+    program = tdp.export(model, args, target="tensorrt", dynamic_shapes=first_axis_dynamic(args))
+    assert build_error(program.model_proto, [[(3, 2), (5, 2)]]) is None
+    other = (randn(5, 2),)
+    assert_right(program, model(*other), other, plain=False)
+
+
+@pytest.mark.parametrize("function", [torch.any, lambda x: x.all(0)])
+def test_bools_are_reduced_as_integers(function):
+    check_builds(function, torch.rand(2, 3) > 0.5)
+
+
+def test_the_default_target_builds_too():
+    check_builds(lambda x: x**3, ints(2, -5, dtype=torch.int32), target="onnx")
+
+
+def test_a_float64_dropout_builds_as_stocks_does():
+    program = tdp.export(Function(F.dropout), (randn(4, dtype=torch.float64),))
+    assert build_error(program.model_proto) is None
+
+
+def test_an_op_over_a_sequence_is_refused():
+    with pytest.raises(tdp.DtypeError, match="Sequence"):
+        tdp.export(Function(torch.atleast_2d), (randn(2), randn(3)), target="tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("x", "stand_in"),
+    [(ints(1, -300, dtype=torch.int16), torch.int32), (randn(2).double(), torch.float32)],
+)
+def test_a_dtype_that_it_lacks_at_the_interface_needs_the_opt_in(x, stand_in, caplog):
+    model = Function(lambda x: x * 200)
+    with pytest.raises(tdp.DtypeError, match=r"input 'args_0' is (int16|float64).*allow_narrowing"):
+        tdp.export(model, (x,), target="tensorrt")
+    with caplog.at_level(logging.WARNING, "torch_dtype_passes"):
+        program = tdp.export(model, (x,), target=NARROWING)
+    assert "the interface changes" in caplog.text
+    assert build_error(program.model_proto) is None
+    assert_same(program(x.to(stand_in)), model(x).to(stand_in))
+
+
+def test_float64_inside_the_graph_needs_the_opt_in():
+    model, x = nn.Sequential(Function(lambda x: (x.double() * x).float())), torch.randn(3)
+    with pytest.raises(tdp.DtypeError, match=r"module '0'.*float64.*allow_narrowing"):
+        tdp.export(model.eval(), (x,), target="tensorrt")
+    check_builds(model, x, target=NARROWING)
+
+
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        (lambda x: x.nonzero(), "NonZero in any dtype"),
+        (lambda x: x.scatter_add(2, ints([[0, 0]]), x), "with a reduction"),
+        (lambda x: F.max_pool1d(x, 2, dilation=2), "with a dilation"),
+        (lambda x: F.max_pool1d(x, 2, return_indices=True), "more than its first output"),
+    ],
+)
+def test_what_would_not_build_is_refused(function, problem):
+    args = (randn(1, 1, 6),)
+    assert build_error(tdp.export(Function(function), args).model_proto) is not None
+    with pytest.raises(tdp.DtypeError, match=problem):
+        tdp.export(Function(function), args, target="tensorrt")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_and_norms_keep_the_form_that_it_fuses(dtype):
+    def function(x):
+        q = F.rms_norm(F.layer_norm(x, (8,)), (8,))
+        return F.scaled_dot_product_attention(q, q, x)
+
+    x = randn(1, 2, 4, 8, dtype=dtype)
+    program = check_builds(function, x)
+    written = op_types(tdp.export(Function(function), (x.half(),)))
+    assert "LayerNormalization" in op_types(program)
+    assert [op for op in op_types(program) if op != "Cast"] == [
+        op for op in written if op != "Cast"
+    ]
+    assert "target" not in casts(program)
+
+
+def test_the_table_is_what_the_builder_says():
+    nodes = [(tensorrt_table.helper.make_node("Neg", ["x"], ["y"]), [BYTES.numpy()])]
+    dtypes = ["int16", "int32", "float16", "bfloat16"]
+    built = {d for *_, types in tensorrt_table.kernels_of("Neg", nodes, dtypes) for d in types["T"]}
+    table = kernel_table("tensorrt")
+    listed = {d.name.lower() for kernel in table.kernels["Neg"] for d in kernel.allowed["T"]}
+    assert built == listed & set(dtypes) == {"int32", "float16", "bfloat16"}
+    assert table.version.startswith("TensorRT-RTX 1.")

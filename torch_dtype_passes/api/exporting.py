@@ -1,0 +1,151 @@
+"""`export` and `legalize`: the stock exporter's steps, with our passes between them."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.onnx import ONNXProgram
+
+from ..atomic import require_writable
+from ..backends.target import Target, as_target
+from ..compat import onnx_exporter
+from ..compat.operators import OpOverload
+from ..compat.tracing_lock import graph_work
+from ..errors import InputError
+from ..exporter.pipeline import legalized_copy
+from ..exporter.programs_to_onnx import Exporter
+from ..exporter.saving import save
+from ..fx.autocast import note_current_state
+from ..onnx.loading import AnyModel, as_model, require_weights
+from ..onnx.metadata import record_example_sizes
+from ..onnx.passes.make_names_unique import MakeNamesUnique
+from ..rules.opmath import Opmath
+from ..rules.rule import Rule
+from .diagnostics import Diagnostics
+from .example_call import ExampleCall, warn_about_merged_inputs
+from .fixed_state import noting_assigned_buffers, warn_about_fixed_state
+
+# torch.onnx.export accepts these too, for the TorchScript exporter alone.
+_LEGACY_OPTIONS = frozenset(
+    """training operator_export_type do_constant_folding custom_opsets
+    export_modules_as_functions autograd_inlining fallback legacy_export_kwargs""".split()
+)
+
+
+def export(
+    model: torch.nn.Module | ExportedProgram,
+    args: Any = (),
+    f: str | os.PathLike[str] | None = None,
+    *,
+    opmath: bool | Opmath = False,
+    target: str | Target = "onnx",
+    rules: Mapping[OpOverload, Rule] | None = None,
+    decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    verbose: bool | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamo: bool = True,
+    external_data: bool = True,
+    dynamic_shapes: Any = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
+    report: bool = False,
+    optimize: bool = True,
+    verify: bool = False,
+    profile: bool = False,
+    dump_exported_program: bool = False,
+    artifacts_dir: str | os.PathLike[str] = ".",
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    **legacy_options: Any,
+) -> ONNXProgram:
+    """``torch.onnx.export`` with eager's dtypes, and a reason on every cast.
+
+    Args:
+        opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
+        target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
+            ``"onnxruntime-cuda"``, ``"tensorrt"`` or a `Target`.
+        rules: A `Rule` for each custom op that promotes.
+        decompositions: A function for each custom op that should be replaced by other ops.
+
+    The other arguments are those of ``torch.onnx.export``. Progress is printed only if ``verbose``.
+
+    Raises:
+        DtypeError: If the graph cannot give eager's answer on the target.
+    """
+    _check_arguments(model, dynamo, legacy_options)
+    exporter = Exporter(
+        target, opset_version, opmath, rules, decompositions, custom_translation_table
+    )
+    if isinstance(f, str | os.PathLike):
+        require_writable(f)
+
+    given, call = model, ExampleCall(args, kwargs, dynamic_shapes, input_names, output_names)
+    with (
+        graph_work(),
+        Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
+    ):
+        assigned: list[str] = []
+        if isinstance(model, ExportedProgram):
+            warn_about_merged_inputs(model)
+        else:
+            call = call.completed(model, dynamic_axes)
+            with noting_assigned_buffers(model, assigned):
+                model = onnx_exporter.capture(
+                    model, call.args, call.kwargs, call.shapes, bool(verbose)
+                )
+            note_current_state(model.graph_module)
+        diagnostics.captured(model, dump_exported_program)
+        names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
+        program = exporter(model, optimize=optimize, keeps_names=not names_all)
+        warn_about_fixed_state(program, assigned)
+        call.name_interface(program, model)
+        MakeNamesUnique()(program.model)
+        record_example_sizes(program.model, model)
+        diagnostics.translated(program)
+        if f is not None:
+            save(
+                program,
+                f,
+                include_initializers=export_params,
+                keep_initializers_as_inputs=keep_initializers_as_inputs,
+                external_data=external_data,
+            )
+        if verify:
+            diagnostics.verify(given, program, call, exporter.target)
+    exporter.policy.selection.warn_about_unmatched()
+    return program
+
+
+def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgram:
+    """A new ONNXProgram that ``target`` can run, with a reason on every cast.
+
+    It takes an ONNXProgram, an ``ir.Model``, a ModelProto or the path of a file, from any exporter,
+    and shares its weights. External data of more than 1.5 GB stays in its file.
+
+    Raises:
+        DtypeError: If the target has no exact way to run an op.
+    """
+    target, model = as_target(target), as_model(onnx_program, "legalize")
+    require_weights(model)
+    exported = getattr(onnx_program, "exported_program", None)
+    with graph_work():
+        return ONNXProgram(legalized_copy(model, exported, target), exported)
+
+
+def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - _LEGACY_OPTIONS):
+        raise TypeError(f"export() got unexpected keyword arguments {unknown}.")
+    if not dynamo:
+        raise InputError("export works on torch.export's graphs only. Leave out dynamo=False.")
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise TypeError(
+            f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
+    if isinstance(model, torch.nn.Module) and model.training:
+        warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)

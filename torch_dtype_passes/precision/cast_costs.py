@@ -1,0 +1,78 @@
+"""The casts that a choice of half ops needs, and growing the float32 regions to need fewer."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+from .view.kinds import Kind
+from .view.ops import Op, View, reachable
+
+
+class Casts:
+    """Counts once and keeps up to date, since one value can have thousands of users."""
+
+    def __init__(self, view: View, lowered: Iterable[Op]) -> None:
+        self.view, self.lowered = view, set(lowered)
+        self._readers: Counter[Op] = Counter()
+        self._in_half: Counter[Op] = Counter()
+        for op in view.ops:
+            if op.kind is not Kind.SIZE:  # A size is read in any dtype.
+                self._readers.update(op.inputs)
+                self._in_half.update(op.inputs if op in self.lowered else ())
+
+    def is_needed_for(self, value: Op) -> bool:
+        if not value.is_float or _results(value) != [value]:
+            return False
+        if value.kind in Kind.STORED:  # It is stored in the dtype that its readers want.
+            return 0 < self._in_half[value] < self._readers[value]
+        is_half = _producer(value) in self.lowered
+        return self._in_half[value] != (self._readers[value] if is_half else 0)
+
+    @property
+    def elements(self) -> int:
+        """How many numbers the casts convert in one run."""
+        return sum(op.elements for op in self.view.ops if self.is_needed_for(op))
+
+    def widen_if_cheaper(self, group: Collection[Op]) -> None:
+        operands = [value for op in group for value in op.inputs]
+        values = {*operands, *(value for op in group for value in _results(op))}
+        before = sum(map(self.is_needed_for, values))
+        self.lowered.difference_update(group)
+        self._in_half.subtract(operands)
+        if sum(map(self.is_needed_for, values)) >= before:
+            self.lowered.update(group)
+            self._in_half.update(operands)
+
+
+def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
+    """The ``allowed`` ops in half, without the cheap ones whose casts cost more than half saves."""
+    casts = Casts(view, allowed)
+    if any(op.is_layer for op in casts.lowered):
+        for region in list(_half_regions(view, casts.lowered)):
+            if not any(op.is_layer for op in region):
+                casts.widen_if_cheaper(region)
+        for op in (*view.candidates, *reversed(view.candidates)):
+            if op in casts.lowered and not op.is_layer:
+                casts.widen_if_cheaper([op])
+    return casts
+
+
+def _producer(value: Op) -> Op:
+    return value.inputs[0] if value.kind is Kind.PART else value
+
+
+def _results(op: Op) -> list[Op]:
+    return op.users if op.users and op.users[0].kind is Kind.PART else [op]
+
+
+def _half_regions(view: View, lowered: set[Op]) -> Iterator[list[Op]]:
+    """The groups of half ops that float values connect."""
+
+    def neighbours(op: Op) -> list[Op]:
+        users = (user for value in _results(op) if value.is_float for user in value.users)
+        return [near for near in (*map(_producer, op.float_inputs), *users) if near in lowered]
+
+    seen: set[Op] = set()
+    for start in view.candidates:
+        if start in lowered and start not in seen:
+            seen.update(region := reachable([start], neighbours))
+            yield region

@@ -1,0 +1,48 @@
+"""What an analysis may look at: the view, the measured ranges, and the limits of the dtype."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from ...rules.lattice import name_of
+from ..ranges import Ranges
+from ..view.formulas import mark_formulas
+from ..view.kinds import Kind
+from ..view.ops import Op, View
+
+# Inputs that were not among the samples may give values this many times larger, or smaller.
+HEADROOM = 4
+
+
+@dataclass(eq=False)
+class Facts:
+    """All that is known about a float32 graph before any of it is lowered to ``half``."""
+
+    view: View
+    ranges: Ranges
+    half: torch.dtype
+    rescaled: Collection[Op] = ()  # These are small because others beside them were large.
+
+    def __post_init__(self) -> None:
+        self.formulas = mark_formulas(self.view)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.half)
+
+    @functools.cached_property
+    def highest(self) -> float:
+        return torch.finfo(self.half).max / HEADROOM
+
+    @functools.cached_property
+    def lowest(self) -> float:
+        return torch.finfo(self.half).tiny
+
+    def largest(self, op: Op) -> float:
+        return self.ranges.largest.get(op, 0.0)
+
+    def exposure(self, op: Op) -> float:
+        """Its size as it compares with `highest`. A weight cannot grow, so it needs no headroom."""
+        return self.largest(op) / (HEADROOM if op.source.kind in Kind.STORED else 1)

@@ -1,0 +1,176 @@
+"""The view itself: ops with a kind, and operands with a role. It knows neither FX nor ONNX."""
+
+import collections
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...origin import Origin
+from .kinds import Holds, Kind, Role
+
+Size = int | str  # A dynamic size is its name.
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """One op and its result. An input, a stored tensor and a graph's output are ops too.
+
+    Attributes:
+        name: The op as it is spelled, such as ``linear`` or ``Gemm``.
+        elements: Of the result, at the example sizes.
+        constants: The magnitudes of the numbers in the call that half would round.
+        reduced: The sizes of the axes that it sums or ranks over.
+        power: What a factor on its operand is raised to, for a power or a spread.
+        work: The multiplications of a contraction, at the example sizes.
+        unsafe: Why its half form needs float32 inside, as in `Rule.hazard`.
+        sets_a_length: Whether the values of its operands decide the size of an output.
+        completes: The softmax or norm, written out as small ops, of which it is the last.
+    """
+
+    name: str
+    kind: Kind
+    origin: Origin
+    holds: Holds
+    shape: tuple[Size, ...] = ()
+    elements: int = 1
+    operands: dict[Role, list["Op"]] = field(default_factory=dict)
+    constants: Sequence[float] = ()
+    reduced: Sequence[Size] = ()
+    power: float | None = None
+    work: float = 0.0
+    can_be_half: bool = False
+    unsafe: str | None = None
+    sets_a_length: bool = False
+    bodies: list[list["Op"]] = field(default_factory=list)
+    completes: Kind | None = None
+    users: list["Op"] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} in {self.origin.module!r}>"
+
+    def given_as(self, *roles: Role) -> list["Op"]:
+        return [operand for role in roles for operand in self.operands.get(role, ())]
+
+    @functools.cached_property
+    def inputs(self) -> list["Op"]:
+        return list(dict.fromkeys(op for given in self.operands.values() for op in given))
+
+    @functools.cached_property
+    def float_inputs(self) -> list["Op"]:
+        return [op for op in self.inputs if op.is_float]
+
+    @property
+    def data(self) -> list["Op"]:
+        return self.given_as(Role.DATA)
+
+    @property
+    def is_float(self) -> bool:
+        return self.holds is Holds.FLOAT
+
+    @property
+    def acts_as(self) -> Kind:
+        """Its kind, or that of the formula which it completes."""
+        return self.completes or self.kind
+
+    @property
+    def source(self) -> "Op":
+        """What computed these numbers, before they were reshaped or picked from."""
+        op = self
+        while op.kind in Kind.EXACT and len(data := [d for d in op.data if d.is_float]) == 1:
+            op = data[0]
+        return op
+
+    @functools.cached_property
+    def is_stored(self) -> bool:
+        """Whether it is a stored tensor, or a rearranged one."""
+        is_rearranged = self.kind in Kind.MOVE | Kind.PART and len(self.inputs) == 1
+        return self.kind in Kind.STORED or (is_rearranged and self.inputs[0].is_stored)
+
+    @property
+    def weights(self) -> list["Op"]:
+        return [] if self.is_stored else [op for op in self.inputs if op.is_stored]
+
+    @functools.cached_property
+    def is_layer(self) -> bool:
+        """Whether it is a matmul, a convolution or a table lookup: what lowering is for."""
+        return self.kind in Kind.CONTRACTION or any(len(op.shape) > 1 for op in self.weights)
+
+    @property
+    def is_learned_layer(self) -> bool:
+        is_learned = any(weight.source.kind is Kind.PARAMETER for weight in self.weights)
+        return self.kind in Kind.CONTRACTION and is_learned
+
+
+class View:
+    """The ops of a graph in order, and after them those of its subgraphs."""
+
+    def __init__(self, main: list[Op]) -> None:
+        self.main, self.ops = main, list(main)
+        for op in self.ops:  # The list grows as subgraphs are found.
+            self.ops += (inner for body in op.bodies for inner in body)
+            _respell(op)
+            for operand in op.inputs:
+                operand.users.append(op)
+        self.candidates = [op for op in self.ops if op.can_be_half]
+
+    @functools.cached_property
+    def keys(self) -> dict[Op, tuple[str, str]]:
+        """For each op, its module and a name such as ``linear#2`` that counts within it."""
+        counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        keys = {}
+        for op in self.ops:
+            counts[op.origin.module, op.name] += 1
+            keys[op] = op.origin.module, f"{op.name}#{counts[op.origin.module, op.name]}"
+        return keys
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The same for one architecture, whatever its weights and the sizes of its inputs."""
+        parts = [
+            (self.keys[op], [w.shape for w in op.weights if w.source.kind is Kind.PARAMETER])
+            for op in self.candidates
+        ]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _respell(op: Op) -> None:
+    """Gives one form to what can be written in several."""
+    if op.kind is Kind.MULTIPLY and len(op.data) == 2 and op.data[0] is op.data[1]:
+        op.kind, op.power, op.operands[Role.DATA] = Kind.POWER, 2, op.data[:1]
+    elif op.kind is Kind.PRODUCT:
+        factors = op.given_as(Role.DATA, Role.WEIGHT)
+        op.operands[Role.DATA] = [factor for factor in factors if not factor.is_stored]
+        op.operands[Role.WEIGHT] = [factor for factor in factors if factor.is_stored]
+
+
+def reachable(starts: Iterable[Op], steps: Callable[[Op], Iterable[Op]]) -> list[Op]:
+    """The ``starts``, and each op that ``steps`` leads to from one that was reached."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    while pending:
+        for op in steps(pending.pop()):
+            if op not in found:
+                found[op] = None
+                pending.append(op)
+    return list(found)
+
+
+def summed_by_einsum(equation: str, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    sizes: dict[str, Size] = {}
+    for term, shape in zip(terms.split(","), shapes, strict=True):
+        before, _, after = term.partition("...")
+        pairs = (*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False))
+        sizes |= {letter: size for letter, size in pairs if size != 1}
+    return [
+        size
+        for letter, size in sizes.items()
+        if (letter not in result if arrow else terms.count(letter) > 1)
+    ]
+
+
+def count_of(sizes: Iterable[Size], examples: Mapping[str, int]) -> int:
+    """The product of the sizes at the example inputs. One that is unknown counts as 1."""
+    return math.prod(size if isinstance(size, int) else examples.get(size, 1) for size in sizes)

@@ -1,0 +1,133 @@
+"""The plan of a lowering as plain data, and its file: see docs/lowering-precision.md."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .atomic import staged
+from .errors import InputError
+
+_FORMAT = "torch_dtype_passes.plan/1"
+EVERY_OP = "*"
+
+Key = tuple[str, str]  # A module's path, and an op within it, such as "linear#2".
+
+
+@dataclass(frozen=True)
+class PlannedScale:
+    """The ops whose results are multiplied by ``2 ** exponent``."""
+
+    exponent: int
+    ops: tuple[Key, ...]
+
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    """What `lower_precision` decided for one architecture. Every op not in it runs in half.
+
+    Attributes:
+        model: A fingerprint of the ops and of the shapes of the weights.
+        metric: The name of the user's metric, if ``tolerance`` is in one.
+        lower_io: As in `lower_precision`.
+        float32: Why each op stays in float32. The op ``"*"`` is a module and all inside it.
+        compensated_sums: The running sums that get their rounding errors added back.
+    """
+
+    dtype: str
+    model: str
+    tolerance: float
+    metric: str | None = None
+    lower_io: bool | tuple[str, ...] = False
+    float32: Mapping[Key, str] = field(default_factory=dict, repr=False)
+    scales: tuple[PlannedScale, ...] = field(default=(), repr=False)
+    compensated_sums: tuple[Key, ...] = ()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON, one op a line in the order of the graph."""
+        text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False)
+        with staged(path) as file:
+            file.write_text(text + "\n", encoding="utf-8")
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "PrecisionPlan":
+        try:
+            return PrecisionPlan.from_dict(
+                json.loads(Path(path).read_bytes(), object_pairs_hook=_merged)
+            )
+        except ValueError as error:
+            raise InputError(
+                f"The plan {path} is damaged, or is no plan: {error}. Mend it, or make a new one "
+                "by lowering without plan=."
+            ) from error
+
+    def to_dict(self) -> dict[str, Any]:
+        float32: dict[str, dict[str, str]] = {}
+        for (module, op), why in self.float32.items():
+            float32.setdefault(module, {})[op] = why
+        return {
+            "format": _FORMAT,
+            "model": self.model,
+            "dtype": self.dtype,
+            "tolerance": self.tolerance,
+            "metric": self.metric,
+            "lower_io": self.lower_io if isinstance(self.lower_io, bool) else list(self.lower_io),
+            "float32": float32,
+            "scales": [{"exponent": s.exponent, "ops": _by_module(s.ops)} for s in self.scales],
+            "compensated_sums": _by_module(self.compensated_sums),
+        }
+
+    @staticmethod
+    def from_dict(data: Any) -> "PrecisionPlan":
+        """Raises a ValueError that names the entry at fault."""
+        if (found := _entry(data, "format", str)) != _FORMAT:
+            raise ValueError(f"its format is {found!r}, and this release reads {_FORMAT!r}")
+        kept, lower_io = _entry(data, "float32", dict), _entry(data, "lower_io", bool | list, False)
+        scales = _entry(data, "scales", list, [])
+        exponents = [_entry(scale, "exponent", int) for scale in scales]
+        if any(abs(exponent) > 60 for exponent in exponents):
+            raise ValueError(f"the exponents {exponents} would leave the range of float32")
+        return PrecisionPlan(
+            _entry(data, "dtype", str),
+            _entry(data, "model", str),
+            _entry(data, "tolerance", int | float),
+            _entry(data, "metric", str | None, None),
+            lower_io if isinstance(lower_io, bool) else tuple(lower_io),
+            {
+                (module, op): _entry(kept[module], op, str) or "the plan keeps it"
+                for module in kept
+                for op in _entry(kept, module, dict)
+            },
+            tuple(map(PlannedScale, exponents, (_keys(_entry(s, "ops", dict)) for s in scales))),
+            _keys(_entry(data, "compensated_sums", dict, {})),
+        )
+
+
+def _entry(data: Any, name: str, kind: Any, *default: Any) -> Any:
+    if not isinstance(data, dict) or not (name in data or default):
+        raise ValueError(f"it has no {name!r}")
+    if not isinstance(value := data.get(name, *default), kind):
+        raise ValueError(f"{name!r} cannot be {value!r:.60}")
+    return value
+
+
+def _merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Someone who adds a module that is listed already means both entries, not the last."""
+    merged: dict[str, Any] = {}
+    for name, value in pairs:
+        are_both_objects = isinstance(merged.get(name), dict) and isinstance(value, dict)
+        merged[name] = merged[name] | value if are_both_objects else value
+    return merged
+
+
+def _by_module(keys: Iterable[Key]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for module, op in keys:
+        grouped.setdefault(module, []).append(op)
+    return grouped
+
+
+def _keys(grouped: dict[str, Any]) -> tuple[Key, ...]:
+    return tuple((module, str(op)) for module in grouped for op in _entry(grouped, module, list))
