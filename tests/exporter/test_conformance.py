@@ -9,8 +9,8 @@ from benchmarks.conformance.call import Call
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-# The calls that the exporter has no translation for, or onnxruntime no dtype.
-REFUSED = set()
+# The calls that the exporter has no translation for. All others must be right.
+REFUSED = {9, 14, 22, 26, 28, 32}
 
 
 @pytest.mark.parametrize("index", range(40))

@@ -84,7 +84,7 @@ def kept_by(hazard, model, *args, dynamic=False):
         (
             epsilons.epsilon_formulas,
             lambda x: (x / (x.pow(2).mean() + 1e-9).sqrt()).neg(),
-            "pow mean add sqrt div | Pow ReduceMean Add Sqrt Div",
+            "pow mean add sqrt div | Pow ReduceMean Squeeze Add Sqrt Div",
         ),
         (epsilons.epsilon_formulas, lambda x: x.clamp(1e-10).log10() @ x, "clamp log10 | Clip Log"),
         (
@@ -191,6 +191,7 @@ class With(nn.Module):
             lambda x: x * (1 / x.abs().sum()),
             "abs sum reciprocal mul mul | Abs ReduceSum Reciprocal Mul",
         ),
+        (lambda x: (y := x.t()) / y.sum(-1, True), "sum div | ReduceSum Div"),
         (lambda x: x / x.tanh().sum() + x / (x + 1), " | "),
     ],
 )

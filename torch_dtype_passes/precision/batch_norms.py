@@ -35,9 +35,8 @@ def fold_batch_norms(draft: ProgramDraft) -> None:
         factor = gain / (variance + given["eps"]).sqrt()
         offset = (0 if bias is None else own[bias].detach().double()) - mean
         ones, rows = torch.ones_like(gain), factor.reshape(-1, *[1] * (own[weight].ndim - 1))
-        new = ones, offset * factor + shift, 0 * ones, ones
-        # The norm still divides by the root of 1 + eps.
-        values = {weight: own[weight].detach() * rows * (1 + given["eps"]) ** 0.5, bias: 0 * ones}
+        new = ones, offset * factor + shift, 0 * ones, ones - given["eps"]
+        values = {weight: own[weight].detach() * rows, bias: 0 * ones}
         for node, value in (values | dict(zip(parts, new, strict=True))).items():
             if node is not None:
                 draft.set_weight(node, like_weight(own[node], value.float()))

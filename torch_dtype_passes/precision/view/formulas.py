@@ -55,7 +55,7 @@ def _unmoved(op: Op) -> Op:
 def _reduction_from(ends: set[Op], op: Op) -> list[Op]:
     """The ops from one of the ``ends`` to ``op``, if they are a chain with a reduction in it."""
     chain: list[Op] = []
-    while op not in ends:
+    while _unmoved(op) not in ends:
         varying = [o for o in op.given_as(Role.DATA, Role.DIVISOR) if not _is_a_number(o)]
         if op.kind not in _ON_THE_WAY or len(varying) != 1:
             return []
