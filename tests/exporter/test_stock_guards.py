@@ -1,7 +1,8 @@
 import torch
-from helpers import randn
+from helpers import exported, randn
 from listings import draft_of, fx_listing, lines
 
+import torch_dtype_passes as tdp
 from torch_dtype_passes.exporter.stock_guards import guard_against_stock_exporter
 
 
@@ -67,3 +68,9 @@ def test_the_source_of_a_copy_is_expanded():
         %1 float32 = expand_as(b, %0)
         %2 float32 = copy_(%0, %1)
         return %2""")
+
+
+def test_an_idle_cast_before_a_guarded_output_goes():
+    assert "cast" not in str(guarded(lambda x: x.amax().half(), randn(2)))
+    once = tdp.promote_types(exported(lambda x: (y := x.amax(), y.half()), randn(2)))
+    assert str(tdp.promote_types(once).graph) == str(once.graph)

@@ -13,6 +13,7 @@ from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
 from ..fx.nodes import arguments_of, dtype_of, op_of, packet_of, value_of
 from ..fx.passes.mend_sizes import mend_sizes
+from ..fx.passes.simplify_casts import simplify_casts
 from ..fx.passes.spell_out_views import spell_out_views
 from ..fx.rewriter import Rewriter
 from ..rules.lattice import FLOATS, HALVES, convert_number
@@ -47,6 +48,7 @@ def guard_against_stock_exporter(draft: Draft) -> None:
         rewriter.erase_unused()
     mend_sizes(draft, through_tensors=False)
     _guard_outputs(draft)
+    simplify_casts(draft)  # An idle cast had to stay only while it was an output.
 
 
 def _build_exact_double(node: fx.Node, rewriter: Rewriter) -> None:
