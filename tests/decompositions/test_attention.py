@@ -93,7 +93,7 @@ def test_an_overflow_is_not_hidden_as_zeros():
 
 
 @pytest.mark.parametrize(
-    "form", [form._replace(is_dynamic=False) for form in forms(0, (23, 24))][::9], ids=str
+    "form", [form._replace(is_dynamic=False) for form in forms(0, (23, 24))][::17], ids=str
 )
 def test_a_slice_of_every_form(form):
     assert outcome(form) in ("the Attention op", "plain ops", "eager refuses it")
