@@ -202,6 +202,23 @@ def test_a_row_that_is_masked_throughout_is_no_alarm(dtype, fill):
     assert verdict_of(lambda x, mask: (x + mask).softmax(-1), randn(4, 4, dtype=dtype), mask).ok
 
 
+def test_a_row_of_low_scores_is_no_mask():
+    """Eager loses their digits, so it must not stand in for the reference there."""
+    x, shift = randn(4, 64), half(0, -2000, -2000, -2000)[:, None]
+    assert (
+        verdict_of(lambda x, shift: (x + shift).softmax(-1), x, shift).outputs[0].eager_error > 0.1
+    )
+
+
+def test_a_fill_that_is_no_round_number_is_no_overflow():
+    def function(x, keep):
+        scores = (x.float() + keep * (-(2.0**32) + 1)).half().softmax(-1)
+        return scores * 60000 * 4 / 60000
+
+    verdict = verdict_of(function, randn(4, 4), torch.ones(4, 4).triu(1))
+    assert [site.op for site in verdict.overflows] == ["aten.mul.Tensor"]
+
+
 def test_a_write_through_a_view_counts_for_the_outputs_path():
     def function(x, y):
         z = x.clone()

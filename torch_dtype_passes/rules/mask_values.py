@@ -6,6 +6,8 @@ import torch
 # Added to this, a half score has no digits left after its point. So a constant of this size may be
 # a mask, and so may a value that fills many elements alike.
 MASK_SIZE = 1e3
+# A row of scores that all lie below minus this is masked throughout, and not merely low.
+FILL_SIZE = 9e3
 # Beyond this nothing that a model computes is a size any more.
 LARGEST_REAL = 1e9
 

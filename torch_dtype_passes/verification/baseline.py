@@ -19,7 +19,7 @@ from ..fx.execution import gpus_of, own_random_numbers, tensors_in
 from ..fx.nodes import all_nodes, dtype_of, mutates, op_of, origin_of
 from ..origin import Origin
 from ..rules.lattice import FLOATS, HALVES, narrowest
-from ..rules.mask_values import MASK_SIZE
+from ..rules.mask_values import FILL_SIZE, MASK_SIZE
 from ..rules.schemas import aten
 from .choices import Choices, indices_in
 from .limits import Expected, is_within_rounding
@@ -225,7 +225,7 @@ def _drown_as_in_eager(eager: Operands, reference: Operands) -> None:
     """In a row that is masked throughout, rounding has erased the scores, and that is no error."""
     (scores, dim, *_), exact = eager[0], reference[0][0]
     if scores.is_floating_point() and scores.numel() and scores.max() > -MASK_SIZE:
-        is_masked = (scores.amax(dim, keepdim=True) <= -MASK_SIZE) & scores.isfinite()
+        is_masked = (scores.amax(dim, keepdim=True) <= -FILL_SIZE) & scores.isfinite()
         if is_masked.any():
             exact.copy_(torch.where(is_masked, scores, exact))
 

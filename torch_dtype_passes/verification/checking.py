@@ -87,9 +87,8 @@ class Checker:
         results, sketches = self.run(case, choices)
         baseline = case.baseline(choices)
         positions = self.positions(results, baseline)
-        return SampleResult(
-            case, baseline, positions, self.outputs(case, results, baseline), sketches
-        )
+        outputs = self.outputs(case, results, baseline, positions)
+        return SampleResult(case, baseline, positions, outputs, sketches)
 
     def positions(self, results: Sequence[torch.Tensor], baseline: Baseline) -> list[int]:
         names = [str(value.name) for value in self.model.graph.outputs]
@@ -106,9 +105,12 @@ class Checker:
         return inside if has_half_interface or self.is_lowered or self.tolerance else None
 
     def outputs(
-        self, case: Reference, results: Sequence[torch.Tensor], baseline: Baseline
+        self,
+        case: Reference,
+        results: Sequence[torch.Tensor],
+        baseline: Baseline,
+        positions: Sequence[int],
     ) -> list[Output]:
-        positions = self.positions(results, baseline)
         half, names = self.half_in_place_of_float32(case), self.model.graph.outputs
         outputs = [
             self._output(str(value.name), got, position, baseline, half)

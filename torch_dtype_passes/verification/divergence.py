@@ -8,7 +8,7 @@ import torch
 from ..backends.strict_runner import Probe
 from ..onnx.graphs import PICKS_VALUES
 from ..rules.lattice import HALVES
-from ..rules.mask_values import is_mask_value
+from ..rules.mask_values import LARGEST_REAL, is_mask_value
 from .baseline import Checkpoint
 from .limits import BROKEN, Comparison
 from .measure import error_of
@@ -97,7 +97,7 @@ def _adds_a_mask(probe: Probe, sketches: Mapping[Probe, Sketch]) -> bool:
     lows = (sketches[operand].low for operand in probe.operands if operand in sketches)
     # A constant has no sketch, but the result shows it.
     lows_or_own = [*lows, sketches[probe].low]
-    is_mask = any(map(is_mask_value, lows_or_own))
+    is_mask = any(map(_is_as_low_as_a_mask, lows_or_own))
     return (
         probe.node.op_type in ("Add", "Cast") and is_mask and not sketches[probe].has_positive_inf
     )
@@ -126,12 +126,17 @@ def where_eager_breaks(latest: Iterable[Checkpoint]) -> Checkpoint | None:
 def outgrows_its_dtype(checkpoint: Checkpoint) -> bool:
     low, high = checkpoint.value_range
     largest = torch.finfo(checkpoint.eager.dtype).max
-    return high > largest or (low < -largest and not is_mask_value(low))
+    return high > largest or (low < -largest and not _is_as_low_as_a_mask(low))
+
+
+def _is_as_low_as_a_mask(low: float) -> bool:
+    """A fill such as ``-2 ** 32 + 1`` is no round number, and still no overflow to report."""
+    return low <= -LARGEST_REAL or bool(is_mask_value(low))
 
 
 def _is_broken(checkpoint: Checkpoint) -> bool:
     # A sample can miss an outlier, and its error is only near the whole tensor's.
-    if checkpoint.only_eager_is_infinite and not is_mask_value(checkpoint.value_range[0]):
+    if checkpoint.only_eager_is_infinite and not _is_as_low_as_a_mask(checkpoint.value_range[0]):
         return True
     return error_of(checkpoint.eager, checkpoint.reference, checkpoint.computed_in) > BROKEN / 2
 

@@ -98,7 +98,8 @@ class Findings:
         if not any(probe.dtype in HALVES for probe in self.result.sketches) or not self._unrounded:
             return False
         checker, results, _ = self._unrounded
-        outputs = checker.outputs(self.result.case, results, self.result.baseline)
+        own = self.result
+        outputs = checker.outputs(own.case, results, own.baseline, own.positions)
         return not any(output.is_off for output in outputs)
 
     @property

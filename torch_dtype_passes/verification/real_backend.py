@@ -66,7 +66,7 @@ def with_runner(result: SampleResult, checker: Checker, runner: Runner) -> Sampl
     baseline = result.baseline
     if baseline.has_choices:  # The backend makes its own, and only its outputs show them.
         baseline = case.baseline(Choices(r for r in results if r.dtype == torch.int64))
-    theirs = checker.outputs(case, results, baseline)
+    theirs = checker.outputs(case, results, baseline, result.positions)
     outputs = [
         dataclasses.replace(
             ours,

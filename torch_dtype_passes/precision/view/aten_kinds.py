@@ -3,6 +3,8 @@
 A name covers every overload of the op. ``max.dim`` names one, and takes precedence.
 """
 
+import functools
+
 from ...compat.operators import OpOverload
 from ...rules.schemas import parameters
 from .kinds import Kind, Role
@@ -133,6 +135,7 @@ def kind_of(op: OpOverload) -> Kind | None:
     return KINDS.get(op.__name__, KINDS.get(name_of(op))) if op.namespace == "aten" else None
 
 
+@functools.cache
 def roles_of(op: OpOverload) -> dict[str, Role]:
     """The role of each argument, by its name."""
     if kind_of(op) in (Kind.SIZE, Kind.RANGE, Kind.FILL):  # They read a shape at most.
