@@ -21,11 +21,13 @@ def merged(kernels):
     return kernels
 
 
-def write_table(name, version, kernels):
+def write_table(name, version, kernels, found=None):
     """Each kernel is an op, its first and last schema version, and each parameter's dtypes."""
     rows = sorted(
         json.dumps([op, first, last, {n: " ".join(sorted(types[n])) for n in sorted(types)}])
         for op, first, last, types in merged(kernels)
     )
-    text = f'{{"version": {json.dumps(version)}, "kernels": [\n' + ",\n".join(rows) + "\n]}\n"
+    facts = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in (found or {}).items())
+    head = f'"version": {json.dumps(version)}' + f', "found": {{\n{facts}\n}}' * bool(found)
+    text = f'{{{head}, "kernels": [\n' + ",\n".join(rows) + "\n]}\n"
     (FOLDER / f"{name}.json").write_text(text, encoding="utf-8")

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 
+import numpy as np
 import onnx
 import torch
 from torch.utils import _pytree as pytree
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 KEY = "pkg.torch_dtype_passes.cast_reason"
 REASONS = {"model", "autocast", "promotion", "opmath", "safety", "target", "precision", "lowering"}
 OLDEST_TORCH = torch.__version__ < "2.10"
-CPU = "onnxruntime-cpu"
+CPU, WEBGPU = "onnxruntime-cpu", "onnxruntime-webgpu"
 DYNAMIC = torch.export.Dim.DYNAMIC
 HALVES = [torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -58,8 +59,19 @@ def exported(model, *args, **options):
     return torch.export.export(as_module(model), args, **options)
 
 
-def parse_graph(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
+def parse_graph(text, opset=20, ir_version=10, **weights):
+    """From ONNX's text form. Keyword arrays become initializers."""
+    imports = f'"": {opset}' + ', "com.microsoft": 1' * ("com.microsoft" in text)
+    model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> {text}")
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
+    )
+    return model
+
+
+def relative_error(got, want):
+    got, want = (torch.as_tensor(x).detach().double() for x in (got, want))
+    return ((got - want).norm() / want.norm()).item()
 
 
 def verdict_of(function, *args, exported_as=None, **options):

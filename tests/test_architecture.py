@@ -14,7 +14,7 @@ PACKAGE = Path(tdp.__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "atomic errors origin precision_plan reasons",
+    "atomic backend_names errors origin precision_plan reasons",
     "compat",
     "rules",
     "decompositions",

@@ -34,6 +34,7 @@ class PrecisionPlan:
         lower_io: As in `lower_precision`.
         float32: Why each op stays in float32. The op ``"*"`` is a module and all inside it.
         compensated_sums: The running sums that get their rounding errors added back.
+        half_weights: The layers whose weights are stored in half, even if they run in float32.
     """
 
     dtype: str
@@ -44,6 +45,7 @@ class PrecisionPlan:
     float32: Mapping[Key, str] = field(default_factory=dict, repr=False)
     scales: tuple[PlannedScale, ...] = field(default=(), repr=False)
     compensated_sums: tuple[Key, ...] = ()
+    half_weights: tuple[Key, ...] = field(default=(), repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, one op a line in the order of the graph."""
@@ -77,6 +79,7 @@ class PrecisionPlan:
             "float32": float32,
             "scales": [{"exponent": s.exponent, "ops": _by_module(s.ops)} for s in self.scales],
             "compensated_sums": _by_module(self.compensated_sums),
+            "half_weights": _by_module(self.half_weights),
         }
 
     @staticmethod
@@ -102,6 +105,7 @@ class PrecisionPlan:
             },
             tuple(map(PlannedScale, exponents, (_keys(_entry(s, "ops", dict)) for s in scales))),
             _keys(_entry(data, "compensated_sums", dict, {})),
+            _keys(_entry(data, "half_weights", dict, {})),
         )
 
 

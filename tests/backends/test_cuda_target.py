@@ -113,9 +113,15 @@ def test_a_dynamic_axis_proves_nothing():
 
 def test_kernels_that_add_in_float32_get_no_cast():
     def function(x):
-        return F.layer_norm(x @ x, (8,)).softmax(-1).sum(0)
+        return F.layer_norm(x @ x, (8,)).softmax(-1).sum(-1)
 
     assert casts(check_export(function, randn(8, 8), target=CUDA)) == []
+
+
+def test_a_sum_over_leading_axes_adds_in_half():
+    model, args = Function(lambda x: x.sum(0)), (torch.ones(8192, 4).half(),)
+    assert not tdp.verify(model, tdp.export(model, args), args, target=CUDA).ok
+    assert operand_dtypes(check_export(model, *args, target=CUDA), "ReduceSum") == {"FLOAT"}
 
 
 def test_bfloat16_attention_at_an_opset_without_its_kernel():

@@ -14,6 +14,7 @@ from helpers import (
     first_axis_dynamic,
     ints,
     op_types,
+    parse_graph,
     randn,
 )
 from torch import nn
@@ -173,3 +174,28 @@ def test_the_table_is_what_the_builder_says():
     listed = {d.name.lower() for kernel in table.kernels["Neg"] for d in kernel.allowed["T"]}
     assert built == listed & set(dtypes) == {"int32", "float16", "bfloat16"}
     assert table.version.startswith("TensorRT-RTX 1.")
+
+
+def test_the_log_softmax_of_an_unlikely_token_is_finite():
+    """Its parser takes the log of a softmax, which is -inf in half from 17 below the top."""
+    model, args = Function(lambda x: x.log_softmax(-1)), (torch.tensor([[0.0, -30, 5]]).half(),)
+    assert not tdp.verify(model, tdp.export(model, args), args, target="tensorrt").ok
+    program = check_export(model, *args, target="tensorrt")
+    assert tdp.verify(model, program, args, target="tensorrt").ok
+
+
+@pytest.mark.parametrize(
+    ("op", "eager", "value", "dtype"),
+    [
+        ("ReduceL2", torch.norm, 300, "float16"),
+        ("ReduceLogSum", lambda x: x.float().sum().log().half(), 30_000, "float16"),
+        ("ReduceLogSumExp", lambda x: x.logsumexp(0), 20, "float16"),
+        ("ReduceLogSumExp", lambda x: x.logsumexp(0), 100, "float"),
+    ],
+)
+def test_a_reduction_that_overflows_inside(op, eager, value, dtype):
+    graph = parse_graph(f"g ({dtype}[4] x) => ({dtype} y) {{ y = {op}<keepdims=0>(x) }}")
+    model, x = Function(eager), torch.full((4,), value, dtype=getattr(torch, dtype))
+    assert tdp.verify(model, graph, x).ok
+    assert tdp.verify(model, graph, x, target="tensorrt").first_divergence.kind == "overflow"
+    assert tdp.verify(model, tdp.legalize(graph, "tensorrt"), x, target="tensorrt").ok

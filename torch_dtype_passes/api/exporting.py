@@ -10,7 +10,8 @@ from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from ..atomic import require_writable
-from ..backends.target import Target, as_target
+from ..backend_names import DEFAULT_TARGET
+from ..backends.target import Target, as_target, backend_for
 from ..compat import onnx_exporter
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
@@ -19,7 +20,10 @@ from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
 from ..exporter.saving import save
 from ..fx.autocast import note_current_state
+from ..onnx.advice import log_long_half_sums
+from ..onnx.graphs import opset_of
 from ..onnx.loading import AnyModel, as_model, require_weights
+from ..onnx.lowering_record import lowering_record_of
 from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
@@ -41,7 +45,7 @@ def export(
     f: str | os.PathLike[str] | None = None,
     *,
     opmath: bool | Opmath = False,
-    target: str | Target = "onnx",
+    target: str | Target = DEFAULT_TARGET,
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
     kwargs: dict[str, Any] | None = None,
@@ -69,7 +73,8 @@ def export(
     Args:
         opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
         target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
-            ``"onnxruntime-cuda"``, ``"tensorrt"`` or a `Target`.
+            ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"``, ``"tensorrt"`` or a `Target`. For a
+            program that was lowered for WebGPU or on a runner, that is the default.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
 
@@ -79,6 +84,8 @@ def export(
         DtypeError: If the graph cannot give eager's answer on the target.
     """
     _check_arguments(model, dynamo, legacy_options)
+    if target is DEFAULT_TARGET and isinstance(model, ExportedProgram):
+        target = default_target_of(model)
     exporter = Exporter(
         target, opset_version, opmath, rules, decompositions, custom_translation_table
     )
@@ -118,8 +125,15 @@ def export(
             )
         if verify:
             diagnostics.verify(given, program, call, exporter.target)
+    log_long_half_sums(program.model, backend_for(exporter.target, opset_of(program.model)))
     exporter.policy.selection.warn_about_unmatched()
     return program
+
+
+def default_target_of(program: ExportedProgram) -> str:
+    """The one that its lowering depends on, if any."""
+    record = lowering_record_of(program)
+    return (record and record.target) or DEFAULT_TARGET
 
 
 def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgram:
@@ -135,7 +149,9 @@ def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgr
     require_weights(model)
     exported = getattr(onnx_program, "exported_program", None)
     with graph_work():
-        return ONNXProgram(legalized_copy(model, exported, target), exported)
+        model = legalized_copy(model, exported, target)
+    log_long_half_sums(model, backend_for(target, opset_of(model)))
+    return ONNXProgram(model, exported)
 
 
 def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:

@@ -20,11 +20,10 @@ _PART_KEY = "pkg.torch_dtype_passes.exact_sum"
 
 
 def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
-    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
     op.node.metadata_props[_PART_KEY] = "1"  # New nodes inherit it.
     low = op("Mod", x, 2**32)
     high = op("Div", op("Sub", x, low), 2**32)
-    sums = [op("ReduceSum", part, *axes, **options) for part in (low, high)]
+    sums = [op("ReduceSum", part, *axes, **op.options) for part in (low, high)]
     return op("Add", sums[0], op("Mul", sums[1], 2**32))
 
 
@@ -159,8 +158,7 @@ def _transform_length(node: ir.Node) -> int | None:
 
 def _with_exact_scale(op: Builder, *operands: ir.Value | None) -> ir.Value:
     """It scales an inverse by ``1 / length`` in float32. Transforming a lone 1 shows that scale."""
-    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
-    result = op("DFT", *operands, **options)
+    result = op("DFT", *operands, **op.options)
     sizes = op("Shape", result, to_dtype=DataType.INT64)
     length = op(
         "Gather", sizes, op.constant(_axis(op.node), DataType.INT64), to_dtype=DataType.INT64

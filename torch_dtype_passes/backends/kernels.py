@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -26,6 +27,7 @@ class _Kernel:
 class KernelTable:
     version: str  # The release that the table was made from.
     kernels: Mapping[str, list[_Kernel]]
+    found: Mapping[str, Any]  # What else its script found out.
 
     def of(self, signature: Signature) -> list[_Kernel]:
         kernels = self.kernels.get(signature.schema.name, ())
@@ -48,7 +50,7 @@ def kernel_table(name: str) -> KernelTable:
             for parameter, words in types.items()
         }
         kernels[op].append(_Kernel(range(first, last + 1), allowed))
-    return KernelTable(stored["version"], dict(kernels))
+    return KernelTable(stored["version"], dict(kernels), stored.get("found", {}))
 
 
 def is_known_op(node: ir.Node) -> bool:

@@ -1,41 +1,16 @@
-"""Kernels that keep their sum in half, written out so that the strict runner rounds like them."""
-
-import functools
+"""Kernels that round inside, and that more than one backend has."""
 
 import onnx_ir as ir
 
-from ..onnx.backend import Backend
-from ..onnx.graphs import HALVES, DataType, cast_before, constant_of, is_op, operand, opset_of
-from ..onnx.identities import Builder, apply_rewrite
-
-STANDS_FOR = "stands_for"  # In a node's meta: the op of the user's graph that it is a part of.
+from ..onnx.graphs import DataType, constant_of
+from .kernel_steps import Steps
 
 
-def write_out_narrow_kernels(model: ir.Model, backend: Backend) -> None:
-    for node in list(model.graph.all_nodes()):
-        if is_op(node, *backend.narrow_kernels) and operand(node).dtype in HALVES:
-            if is_op(node, "CumSum") and constant_of(operand(node, 1)) is None:
-                continue  # A Scan must know its axis.
-            mean = functools.partial(_mean, opset_of(model))
-            for part in apply_rewrite(node, mean if is_op(node, "ReduceMean") else _running_sum):
-                part.meta[STANDS_FOR] = node.op_type
-
-
-def _mean(opset: int, op: Builder, x: ir.Value, axes: ir.Value | None = None) -> ir.Value:
-    """Both the sum and the count are stored in half before one is divided by the other."""
-    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
-    if "axes" in options and opset >= 13:  # ReduceSum took them as an input sooner.
-        axes = op.constant(options.pop("axes"), DataType.INT64)
-    total = op("ReduceSum", x, *filter(None, [axes]), **options)
-    terms, sums = (op("Size", value, to_dtype=DataType.INT64) for value in (x, total))
-    sums = op("Max", sums, op.constant(1, DataType.INT64), to_dtype=DataType.INT64)
-    count = op("Div", terms, sums, to_dtype=DataType.INT64)
-    return op("Div", total, cast_before(op.node, count, op.dtype, "target"))
-
-
-def _running_sum(op: Builder, x: ir.Value, axis: ir.Value) -> ir.Value:
+def running_sum(op: Steps, x: ir.Value, axis: ir.Value) -> ir.Value:
     """Each term is added to a half total, so a small one is lost."""
-    options, dim = op.node.attributes, int(constant_of(axis).numpy().item())
+    if (given := constant_of(axis)) is None:  # A Scan must know its axis.
+        return op("CumSum", x, axis, **op.options)
+    options, dim = op.node.attributes, int(given.numpy().item())
     total, term = (ir.Value(type=ir.TensorType(op.dtype)) for _ in range(2))
     add = ir.node("Add", [total, term])
     emit = ir.node("Identity", [total if options.get_int("exclusive") else add.outputs[0]])
@@ -60,3 +35,8 @@ def _running_sum(op: Builder, x: ir.Value, axis: ir.Value) -> ir.Value:
     )
     op.emitted[-1].resize_outputs(2)
     return op.emitted[-1].outputs[1]
+
+
+def divided_by_count(op: Steps, x: ir.Value, total: ir.Value) -> ir.Value:
+    """Both the sum and the count are stored in half before one is divided by the other."""
+    return op("Div", total, op.show(op.down(op.terms_in_each(x, total))))

@@ -1,13 +1,33 @@
 """onnxruntime's CUDA provider, from a table: it needs neither a GPU nor onnxruntime."""
 
+from collections.abc import Callable, Mapping
+
 import onnx_ir as ir
 
-from ..onnx.backend import Backend
-from ..onnx.graphs import DataType, is_op
+from ..onnx.backend import Backend, NarrowKernel
+from ..onnx.graphs import HALVES, DataType, is_op, operand
+from ..onnx.proofs import reduced_axes, sums_safely_in_half
 from ..onnx.signatures import Binding, Signature
+from .half_sums import Order
 from .kernels import kernel_table
+from .narrow_kernels import divided_by_count, running_sum
 from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
 from .portable import Portable
+
+_STEPS: Mapping[str, Callable[..., ir.Value]] = {
+    "CumSum": running_sum,
+    "ReduceMean": lambda op, x, *_: divided_by_count(op, x, op.show(op.sum_as_the_node(x))),
+    "ReduceSum": lambda op, x, *_: op.half_sum(x, Order()),  # The worst order that it may have.
+}
+
+
+def _sums_leading_axes(node: ir.Node) -> bool:
+    """Only then does a sum go into its half result bit by bit."""
+    axes, shape = reduced_axes(node), operand(node).shape
+    if axes is None or shape is None:
+        return True
+    first = next((axis for axis, size in enumerate(shape) if size != 1), 0)
+    return 0 in axes or (first in axes and len(shape) - 1 not in axes)
 
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
@@ -18,7 +38,6 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
 class OnnxruntimeCuda(Backend):
     name = "onnxruntime-cuda"
     workarounds = Portable.workarounds
-    narrow_kernels = ("ReduceMean", "CumSum")
     falls_back_on = TabulatedOnnxruntimeCpu
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
@@ -29,3 +48,10 @@ class OnnxruntimeCuda(Backend):
 
     def lacks(self, signature: Signature) -> bool:
         return not kernel_table(self.name).of(signature)
+
+    def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
+        if not is_op(node, *_STEPS) or operand(node).dtype not in HALVES:
+            return None
+        if is_op(node, "ReduceSum") and not _sums_leading_axes(node):
+            return None
+        return NarrowKernel(_STEPS[node.op_type], is_wrong=not sums_safely_in_half(node))

@@ -1,7 +1,7 @@
 """How half ops round: the one model behind the simulation, the strict runner and the baseline.
 
 A kernel reads half operands, computes in float32 and rounds its result once. An aten op that is
-several ONNX ops rounds after each. A backend's `narrow_kernels` round inside their sums too.
+several ONNX ops rounds after each. A backend says which of its kernels round inside too.
 """
 
 import functools
@@ -35,7 +35,8 @@ from ..onnx.widening import retype_results
 from ..rules.lattice import convert_number
 from ..rules.plan import Plan
 from ..rules.schemas import aten, unbind
-from .narrow_kernels import write_out_narrow_kernels
+from .eager_products import summing_in_half
+from .kernel_steps import write_out_narrow_kernels
 
 
 def rounded(value: Any, half: torch.dtype) -> Any:
@@ -92,7 +93,14 @@ class Rounding:
     @functools.cached_property
     def _decompositions(self) -> Decompositions:
         opset = self.backend.opset if self.backend else default_opset()
-        return decompositions_with(opset=opset, for_onnx=False)
+        # Only an attention that is written out shows its products.
+        return decompositions_with(
+            opset=min(opset, 22) if self.half_sums else opset, for_onnx=False
+        )
+
+    @property
+    def half_sums(self) -> Mapping[str, int]:
+        return self.backend.half_sums if self.backend else {}
 
     def call(self, op: OpOverload, given: Mapping[str, Any], plan: Plan) -> Any:
         """What an aten op gives in the plan's half dtype. Operands and result are float32."""
@@ -108,15 +116,14 @@ class Rounding:
                 arguments[name] = tree_map(lambda operand: rounded(operand, half), value)
         entries = (d for d in self._decompositions.get(op, ()) if d.applies(half, arguments))
         decomposition, (args, kwargs) = next(entries, None), unbind(op, arguments)
-        with _RoundEachOp(half):
+        with _RoundEachOp(half), summing_in_half(self.half_sums, half):
             if decomposition is not None:
                 return decomposition(op, arguments)
             return _TRANSLATED_AS.get(op, op)(*args, **kwargs)
 
     def write_out_kernels(self, model: ir.Model) -> None:
         """Replaces each op whose kernel rounds inside by the steps of that kernel."""
-        if self.backend is not None and self.backend.narrow_kernels:
-            write_out_narrow_kernels(model, self.backend)
+        if self.backend is not None and write_out_narrow_kernels(model, self.backend):
             SettleDtypes()(model)
 
     def write_out_casts(self, model: ir.Model) -> None:

@@ -16,6 +16,7 @@ from .sessions import new_session
 
 _MOST_NODES = 192
 _MOST_BYTES = 256 << 20
+_serialized = functools.lru_cache(maxsize=32)(ir.serde.serialize_function)
 
 
 @dataclass
@@ -34,8 +35,14 @@ class Segment:
         )
         opsets = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         graph = ir.serde.serialize_graph(view)
+        called = self.model.functions.keys() & {
+            node.op_identifier() for node in ir.traversal.RecursiveGraphIterator(view)
+        }
         proto = onnx.helper.make_model(
-            graph, opset_imports=opsets, ir_version=self.model.ir_version
+            graph,
+            opset_imports=opsets,
+            ir_version=max(self.model.ir_version, 8),  # The first with functions.
+            functions=[_serialized(self.model.functions[name]) for name in called],
         )
         return new_session(proto.SerializeToString())
 

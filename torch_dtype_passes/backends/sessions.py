@@ -45,7 +45,6 @@ def to_ort(array: np.ndarray, dtype: DataType) -> Any:
 
 def tensor_to_ort(tensor: torch.Tensor) -> Any:
     tensor = tensor.detach().cpu()
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     dtype = TO_ONNX[tensor.dtype]
     raw = tensor.reshape(-1).contiguous().view(torch.uint8).numpy() if tensor.numel() else b""
     return to_ort(np.frombuffer(raw, dtype.numpy()).reshape(tensor.shape), dtype)

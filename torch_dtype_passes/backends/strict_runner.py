@@ -6,6 +6,7 @@ optimizations are off, so every rounding happens.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +21,8 @@ from ..onnx.backend import Backend
 from ..onnx.graphs import (
     HALVES,
     TO_TORCH,
-    DataType,
     is_op,
     is_used,
-    name_of,
     operand,
     opset_of,
     values_read,
@@ -33,7 +32,10 @@ from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
+from .feeds import fed_inputs, fitted
+from .kernel_steps import IS_INNER
 from .onnxruntime_cpu import OnnxruntimeCpu
+from .portable import Portable
 from .rounding import Rounding
 from .segments import Segment, split
 from .sessions import tensor_from_ort, tensor_to_ort, to_ort
@@ -60,7 +62,7 @@ class RunError(DtypeError):
 
 
 class StrictRunner:
-    """With a ``target``, that backend's narrow kernels round as they would there.
+    """With a ``target``, the graph has the roundings and the faults of that backend's kernels.
 
     The results of nodes for which ``rounds`` is false are passed on in float32.
     """
@@ -79,11 +81,12 @@ class StrictRunner:
         SettleDtypes()(model)
         rounding = Rounding(target, rounds)
         rounding.write_out_kernels(model)
-        self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        faulty = {node for node in model.graph.all_nodes() if _has_the_cpus_faults(node, target)}
+        self.inputs = fed_inputs(model)
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         rounding.write_out_casts(model)
-        Legalize(backend, advise=False)(model)
+        Legalize(backend, advise=False, as_is=faulty)(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
@@ -115,7 +118,8 @@ class StrictRunner:
         inputs: Sequence[Any],
         observe: Callable[[Probe, torch.Tensor], None],
     ) -> list[torch.Tensor]:
-        alive = dict(zip(self.inputs, self.check_inputs(inputs), strict=True))
+        given = map(tensor_to_ort, fitted(self.inputs, inputs))
+        alive = dict(zip(self.inputs, given, strict=True))
 
         def read(value: ir.Value) -> Any:
             if value in alive:
@@ -141,33 +145,14 @@ class StrictRunner:
                 alive.pop(value, None)
         return [tensor_from_ort(read(value)) for value in self._model.graph.outputs]
 
-    def check_inputs(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs as OrtValues. Raises if one does not fit the graph."""
-        if len(inputs) != len(self.inputs):
-            names = [value.name for value in self.inputs]
-            raise InputError(
-                f"The ONNX graph takes {len(names)} inputs {names}, but got {len(inputs)}."
-            )
-        feeds = []
-        for value, given in zip(self.inputs, inputs, strict=True):
-            assert value.dtype is not None
-            is_tensor = isinstance(given, torch.Tensor)
-            feed = tensor_to_ort(
-                given if is_tensor else torch.tensor(given, dtype=TO_TORCH[value.dtype])
-            )
-            dtype, shape = DataType(feed.element_type()), feed.shape()
-            sizes = shape if value.shape is None else list(value.shape)
-            fits = len(sizes) == len(shape) and all(
-                not isinstance(size, int) or size == n for size, n in zip(sizes, shape, strict=True)
-            )
-            if dtype != value.dtype or not fits:
-                raise InputError(
-                    f"The ONNX input {value.name!r} is {name_of(value.dtype)}{value.shape or []}, "
-                    f"but got {name_of(dtype)}{shape}. "
-                    "Give inputs like those it was exported with."
-                )
-            feeds.append(feed)
-        return feeds
+
+def _has_the_cpus_faults(node: ir.Node, target: Backend | None) -> bool:
+    """Those of the provider that runs the simulation are mended, unless the target has them."""
+    if target is None or not is_op(node, *OnnxruntimeCpu.workarounds):
+        return False
+    if target.fallback:
+        return is_op(node, *Portable.workarounds) or not target.runs_as_it_is(node)
+    return isinstance(target, OnnxruntimeCpu)
 
 
 def _run_segment(segment: Segment, feeds: Mapping[Any, Any]) -> Any:
@@ -188,8 +173,13 @@ def _run_segment(segment: Segment, feeds: Mapping[Any, Any]) -> Any:
 
 def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
     probes: dict[ir.Value, Probe] = {}
+    behind: dict[ir.Value, tuple[Probe, ...]] = {}  # For a step inside a kernel, which has none.
     for node in graph:
-        operands = tuple(probes[value] for value in values_read(node) if value in probes)
+        read = ((probes[v],) if v in probes else behind.get(v, ()) for v in values_read(node))
+        operands = tuple(dict.fromkeys(itertools.chain(*read)))
+        if node.meta.get(IS_INNER):
+            behind |= dict.fromkeys(node.outputs, operands)
+            continue
         for position, value in enumerate(node.outputs):
             if is_used(value) and isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH:
                 unrounded = (

@@ -11,11 +11,13 @@ from ..onnx.backend import Backend
 from ..onnx.graphs import TO_ONNX
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .onnxruntime_cuda import OnnxruntimeCuda
+from .onnxruntime_webgpu import OnnxruntimeWebGpu
 from .portable import Portable
 from .tensorrt import TensorRt
 
 _BACKENDS = {
-    backend.name: backend for backend in (Portable, OnnxruntimeCpu, OnnxruntimeCuda, TensorRt)
+    backend.name: backend
+    for backend in (Portable, OnnxruntimeCpu, OnnxruntimeCuda, OnnxruntimeWebGpu, TensorRt)
 }
 
 
@@ -24,7 +26,8 @@ class Target:
     """A backend, described by how it differs from a built-in one.
 
     Attributes:
-        base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-cuda"`` or ``"tensorrt"``.
+        base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-cuda"``,
+            ``"onnxruntime-webgpu"`` or ``"tensorrt"``.
         unsupported_dtypes: Dtypes that the backend stores and casts, but does not compute in.
         op_dtypes: For an ONNX op's name, the only dtypes that the backend runs it in.
         allow_narrowing: Whether an op may run in a dtype that loses precision or range, when the
@@ -56,7 +59,7 @@ def as_target(target: str | Target) -> Target:
     """Also checks that the target's runtime is installed."""
     if not isinstance(target, str | Target):
         raise TypeError(f"target= takes one of {list(_BACKENDS)} or a Target, not {target!r}.")
-    target = Target(target) if isinstance(target, str) else target
+    target = Target(str(target)) if isinstance(target, str) else target
     _BACKENDS[target.base].require_installed()
     return target
 

@@ -1,11 +1,13 @@
 """TensorRT, strongly typed, from a table of what its builder took."""
 
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 import onnx_ir as ir
 
-from ..onnx.backend import ONLY_STORE, Backend
-from ..onnx.graphs import DataType, constant_of, drop_unused_outputs, is_op, operand
+from ..onnx.backend import ONLY_STORE, Backend, NarrowKernel
+from ..onnx.graphs import HALVES, DataType, constant_of, drop_unused_outputs, is_op, operand
+from ..onnx.identities import subtract_the_maximum
 from ..onnx.signatures import Binding, Signature
 from .kernels import kernel_table
 from .tensorrt_workarounds import (
@@ -18,6 +20,13 @@ from .tensorrt_workarounds import (
 
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
 _TAKE_NO_VECTOR = ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
+# How its parser writes these ops. Each step is a layer in the op's own dtype.
+_STEPS: Mapping[str, Callable[..., ir.Value]] = {
+    "LogSoftmax": lambda op, x: op("Log", op.show(op("Softmax", x, **op.options))),
+    "ReduceL2": lambda op, x, *_: op("Sqrt", op.show(op.sum_as_the_node(op.show(op("Mul", x, x))))),
+    "ReduceLogSum": lambda op, x, *_: op("Log", op.show(op.sum_as_the_node(x))),
+    "ReduceLogSumExp": lambda op, x, *_: op("Log", op.sum_as_the_node(op.show(op("Exp", x)))),
+}
 
 
 class TensorRt(Backend):
@@ -27,6 +36,7 @@ class TensorRt(Backend):
             "Cast": wrap_bytes,
             "Einsum": in_lower_case,
             "EyeLike": eye_of_any_size,
+            "ReduceLogSumExp": subtract_the_maximum,
             **dict.fromkeys(("LayerNormalization", "MaxPool"), drop_unused_outputs),
             **dict.fromkeys(_TAKE_NO_VECTOR, in_two_dimensions),
             **dict.fromkeys(
@@ -35,6 +45,9 @@ class TensorRt(Backend):
             ),
         }
     )
+    written_out = ("LogSoftmax",)
+    # Its builder may choose such a kernel. A tensor core takes 16 terms at a time.
+    half_sums = MappingProxyType(dict.fromkeys(("MatMul", "Gemm", "Linear", "Einsum"), 16))
     stand_ins = MappingProxyType(
         {
             DataType.INT16: DataType.INT32,
@@ -53,6 +66,10 @@ class TensorRt(Backend):
 
     def lacks(self, signature: Signature) -> bool:
         return not kernel_table(self.name).of(signature)
+
+    def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
+        is_float = is_op(node, *_STEPS) and operand(node).dtype in (*HALVES, DataType.FLOAT)
+        return NarrowKernel(_STEPS[node.op_type]) if is_float else None
 
     def stand_in_for(self, value: ir.Value) -> DataType | None:
         if value.dtype not in (DataType.INT8, DataType.UINT8):

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from ..backend_names import DEFAULT_TARGET, RUNNERS, TARGETS
 from ..reasons import REASONS
 
-_TARGETS = ["onnx", "onnxruntime-cpu", "onnxruntime-cuda", "tensorrt"]
 _TRUST = (
     "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
 )
@@ -63,13 +63,14 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         help="relative error; default: a lowered graph's own, or about eager's error",
     )
-    verify.add_argument("--target", choices=_TARGETS, help="the backend that must load the graph")
+    verify.add_argument("--target", choices=TARGETS, help="the backend that must load the graph")
+    verify.add_argument("--runner", choices=RUNNERS, help="a real backend that must pass too")
     return parser
 
 
 def _add_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("-o", "--output", type=Path, required=True, metavar="ONNX")
-    command.add_argument("--target", default="onnx", choices=_TARGETS)
+    command.add_argument("--target", default=DEFAULT_TARGET, choices=TARGETS)
     command.add_argument(
         "--allow-narrowing", action="store_true", help="if the target has no exact way to run an op"
     )
@@ -131,6 +132,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="only these, such as 'past_*'; repeatable",
     )
+    lowering.add_argument("--runner", choices=RUNNERS, help="meet the tolerance on this backend")
     lowering.add_argument(
         "--rescale", action="store_true", help="scale what outgrows float16 by a power of two"
     )

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from ..api import exporting
+from ..backend_names import DEFAULT_TARGET, target_of_runner
 from ..backends.target import Target, as_target
 from ..compat.operators import OpOverload, OpOverloadPacket
 from ..errors import InputError
@@ -30,9 +31,11 @@ def export(options: Namespace) -> int:
         [options.output, Path(f"{options.output}.data"), options.html],
         [options.program, *(options.samples or ())],
     )
-    target = as_target(Target(options.target, allow_narrowing=options.allow_narrowing))
-    opmath = _opmath(options)
-    program = _lowered(load_program(options.program), options, target)
+    opmath, program, base = _opmath(options), load_program(options.program), options.target
+    if base is DEFAULT_TARGET:
+        base = target_of_runner(options.runner) or exporting.default_target_of(program)
+    target = as_target(Target(str(base), allow_narrowing=options.allow_narrowing))
+    program = _lowered(program, options, target)
     progress = Progress(True)
     progress.step("Exporting")
     onnx_program = exporting.export(
@@ -48,7 +51,7 @@ def legalize(options: Namespace) -> int:
         [options.output, Path(f"{options.output}.data"), options.html],
         [options.onnx, *data_files(model)],
     )
-    target = Target(options.target, allow_narrowing=options.allow_narrowing)
+    target = Target(str(options.target), allow_narrowing=options.allow_narrowing)
     is_external = options.external_data or bool(data_files(model))
     return _write(exporting.legalize(model, target), options, is_external)
 
@@ -86,10 +89,11 @@ def verify(options: Namespace) -> int:
     check_destinations([options.html], [options.program, options.onnx, *paths, *data_files(model)])
     verdict = verifying.verify(
         program,
-        model,
+        options.onnx if options.runner else model,  # A runner opens the file itself.
         samples=(load_inputs(path, program) for path in paths) if paths else None,
         tolerance=options.tolerance,
         target=options.target,
+        runner=options.runner,
         progress=True,
     )
     _show(verdict, options)
@@ -121,7 +125,9 @@ def _opmath(options: Namespace) -> bool | Opmath:
 
 def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> ExportedProgram:
     if not options.lower_precision:
-        flags = "samples tolerance keep_op keep_module lower_io lower_io_name rescale".split()
+        flags = (
+            "samples tolerance keep_op keep_module lower_io lower_io_name rescale runner".split()
+        )
         if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
             raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program
@@ -137,4 +143,5 @@ def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> Ex
         rescale=options.rescale,
         target=target,
         opset_version=options.opset,
+        runner=options.runner,
     )

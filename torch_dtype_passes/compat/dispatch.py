@@ -1,4 +1,4 @@
-"""Seeing each op that eager runs, before it runs."""
+"""Standing in for each op that eager runs."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +10,13 @@ from .operators import OpOverload
 _Mode: Any = private("torch.utils._python_dispatch", "TorchDispatchMode")
 
 
-def before_each_op(
-    check: Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], None],
+def in_place_of_each_op(
+    call: Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
-    """Inside this block, ``check`` gets each op and its arguments, and may raise to stop it."""
+    """Inside this block, ``call`` gets each kernel and its arguments, and gives its result."""
 
-    class Checking(_Mode):
+    class Calling(_Mode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-            check(op, args, kwargs or {})
-            return op(*args, **(kwargs or {}))
+            return call(op, args, kwargs or {})
 
-    return Checking()
+    return Calling()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .dispatch import in_place_of_each_op
 from .lookup import private
 from .operators import autocast_disabled
 from .symbols import example_size
@@ -96,13 +97,13 @@ def kernel_calls(
     """
     calls = []
 
-    class Log(private("torch.utils._python_dispatch", "TorchDispatchMode")):  # type: ignore[misc]
-        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            calls.append((func, tree_leaves((args, kwargs)), tree_leaves(result)))
-            return result
+    def logged(kernel: Any, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        result = kernel(*given, **named)
+        calls.append((kernel, tree_leaves((given, named)), tree_leaves(result)))
+        return result
 
-    with fake_mode_of((args, kwargs)), torch.no_grad(), refusals_unlogged(), Log():
+    mode = in_place_of_each_op(logged)
+    with fake_mode_of((args, kwargs)), torch.no_grad(), refusals_unlogged(), mode:
         return op(*args, **kwargs), calls
 
 

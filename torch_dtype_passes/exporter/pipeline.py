@@ -101,8 +101,8 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     CheckValidity(_FOR_A_GIVEN_GRAPH)(model)
     if exported is not None:
         record_example_sizes(model, exported)
-    if record := lowering_record_of(exported):
-        record.store_in(model)
+    if record := lowering_record_of(exported, model):
+        record.for_graph(model).store_in(model)
     return model
 
 

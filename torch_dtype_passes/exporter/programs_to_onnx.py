@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..fx.passes.promote import Policy
 from ..onnx.backend import NEWEST_OPSET
 from ..onnx.lowering_record import lowering_record_of
+from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
@@ -53,7 +54,8 @@ class Exporter:
             result = translate(program, self.policy, self.opset, self._translations, keeps_names)
         finish_translation(result.model, self.opset, optimize, self.target)
         if record := lowering_record_of(program):
-            record.store_in(result.model)
+            record_example_sizes(result.model, program)
+            record.for_graph(result.model).store_in(result.model)
             _name_outputs_as_in(program, result)
             MakeNamesUnique()(result.model)
         return result

@@ -2,18 +2,22 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
 from ..errors import DtypeError
+from ..reasons import LOWERING_KEY
 from .backend import NEWEST_OPSET, Backend
+from .contractions import summed_axes
 from .graphs import name_of
 from .metadata import origin_of
 from .signatures import Binding, Signature, signature_of
 from .widening import find_widening
 
 _logger = logging.getLogger(__name__)
+_LONG_SUM = 256  # This many roundings are ten times the error of one.
 
 
 def _at_other_opsets(backend: Backend) -> list[Backend]:
@@ -68,6 +72,25 @@ def log_ops_on_the_cpu(nodes: Iterable[ir.Node], backend: Backend) -> None:
             backend.name,
             ", ".join(sorted(opsets)),
             "".join(remedies),
+        )
+
+
+def log_long_half_sums(model: ir.Model, backend: Backend) -> None:
+    """A lowered graph has met a tolerance with them. A model that came in half has not."""
+    lengths = []
+    for node in model.graph.all_nodes() if backend.half_sums else ():
+        if block := backend.terms_per_rounding(node):
+            sizes = [value.shape[axis] for value, axis in summed_axes(node) if value.shape]
+            terms = math.prod(size for size in sizes if isinstance(size, int))
+            lengths += [terms] * (terms > _LONG_SUM * block)
+    if lengths and LOWERING_KEY not in model.metadata_props:
+        _logger.warning(
+            "%s may keep a float16 product's sum in half, and %d here have up to %d terms. "
+            "verify(target=%r) shows the error, and lower_precision keeps it within a tolerance.",
+            backend.name,
+            len(lengths),
+            max(lengths),
+            backend.name,
         )
 
 

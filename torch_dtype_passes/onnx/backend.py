@@ -7,11 +7,24 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from .graphs import READS_SHAPE, DataType
-from .signatures import Binding, Signature
+from .graphs import READS_SHAPE, DataType, is_op, operand
+from .signatures import Binding, Signature, signature_of
 
 NEWEST_OPSET = 25  # The newest that the exporter converts to.
 ONLY_STORE = READS_SHAPE | {"Cast", "Constant", "Identity"}
+
+
+@dataclass(frozen=True)
+class NarrowKernel:
+    """A kernel that rounds inside, and not once at its end.
+
+    Attributes:
+        steps: Writes the node as the ops that it rounds after.
+        is_wrong: Whether that makes it wrong where eager is right, so that it runs in float32.
+    """
+
+    steps: Callable[..., ir.Value]
+    is_wrong: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +39,11 @@ class Backend:
     workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = {}
     # For an op that it lacks in every dtype: how to write it with those that it has.
     rewrites: ClassVar[Mapping[str, Callable[..., ir.Value]]] = {}
-    # The ops whose half kernels keep their sum in half, and not in float32.
-    narrow_kernels: ClassVar[Collection[str]] = ()
+    # The ops that it computes by a poor formula, and that get their ONNX definition instead.
+    written_out: ClassVar[Collection[str]] = ()
+    # For a product whose float16 kernel keeps its sum in half: the terms that go into one rounding.
+    # "Linear" is a Gemm with a transposed weight.
+    half_sums: ClassVar[Mapping[str, int]] = {}
     # For a dtype that it cannot even store: the one that takes its place.
     stand_ins: ClassVar[Mapping[DataType, DataType]] = {}
     # The backend on the CPU to which it hands the ops that it lacks.
@@ -58,6 +74,16 @@ class Backend:
         """What it rejects about this very node, whatever its dtypes, once workarounds have run."""
         return None
 
+    def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
+        """The node's kernel, if that rounds inside. A product's sum is for `half_sums` to say."""
+        return None
+
+    def terms_per_rounding(self, node: ir.Node) -> int | None:
+        """For a product that it sums in half."""
+        name = "Linear" if node.attributes.get_int("transB") else node.op_type
+        adds_in_half = is_op(node, *self.half_sums) and operand(node).dtype == DataType.FLOAT16
+        return self.half_sums[name] if adds_in_half and self.runs_as_it_is(node) else None
+
     def stand_in_for(self, value: ir.Value) -> DataType | None:
         """The dtype in which it must store this value, if that is not the value's own."""
         return self.stand_ins.get(value.dtype) if value.dtype else None
@@ -79,6 +105,10 @@ class Backend:
                 and self.implements(node, signature, binding)
             )
         return self._answers[key]
+
+    def runs_as_it_is(self, node: ir.Node) -> bool:
+        signature = signature_of(node, self.opset)
+        return signature is not None and self.runs(node, signature, signature.binding(node))
 
     def _is_permitted(self, op_type: str, signature: Signature, binding: Binding) -> bool:
         chosen = {

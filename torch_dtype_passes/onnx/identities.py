@@ -38,6 +38,11 @@ class Builder:
         self.emitted.append(new_node(op_type, inputs, self.node, to_dtype or dtype, **attributes))
         return insert_before(self.node, self.emitted[-1])
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The attributes of the node being rewritten."""
+        return {name: attribute.value for name, attribute in self.node.attributes.items()}
+
     def constant(self, numbers: Any, dtype: DataType | None = None) -> ir.Value:
         return new_constant(np.array(numbers, (dtype or self.dtype).numpy()), self.node)
 
@@ -89,9 +94,27 @@ def wrap_before_cast(cast: ir.Node) -> None:
     cast.metadata_props[MENDED_KEY] = "1"
 
 
-def apply_rewrite(node: ir.Node, rewrite: Callable[..., ir.Value]) -> list[ir.Node]:
+def subtract_the_maximum(node: ir.Node) -> None:
+    """For a backend whose ReduceLogSumExp does not, and so overflows from 89 on."""
+    dtype = operand(node).dtype
+    if dtype and dtype.is_floating_point() and MENDED_KEY not in node.metadata_props:
+        node.metadata_props[MENDED_KEY] = "1"  # New nodes inherit it.
+        apply_rewrite(node, _shifted_log_sum_exp)
+
+
+def _shifted_log_sum_exp(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
+    keeping: dict[str, Any] = op.options | {"keepdims": 1}
+    top = op("ReduceMax", x, *axes, **keeping)
+    top = op("Max", op("Min", top, op.dtype.max), op.dtype.min)  # Or inf - inf would be NaN.
+    rest = op("ReduceLogSumExp", op("Sub", x, top), *axes, **op.options)
+    return op("Add", rest, op("ReduceMax", top, *axes, **op.options))
+
+
+def apply_rewrite(
+    node: ir.Node, rewrite: Callable[..., ir.Value], builder: Builder | None = None
+) -> list[ir.Node]:
     """Replaces the node, and returns the new ones."""
-    builder = Builder(node)
+    builder = builder or Builder(node)
     result = rewrite(builder, *node.inputs)
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], node.outputs, [result])
@@ -132,9 +155,8 @@ _FOR_DOUBLES: dict[str, Rewrite] = {
 def reduce_bools(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
     """Over no element the maximum is the lowest int32, which a cast back would make true."""
     op.dtype = DataType.INT32
-    options = {name: attribute.value for name, attribute in op.node.attributes.items()}
     numbers = cast_before(op.node, x, op.dtype, "target")
-    reduced = op(op.node.op_type, numbers, *axes, **options)
+    reduced = op(op.node.op_type, numbers, *axes, **op.options)
     reduced.shape = op.node.outputs[0].shape
     return op("Greater", reduced, 0)
 

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from ..fx.nodes import annotate, is_cast
 from ..precision_plan import PrecisionPlan
 from ..reasons import LOWERING_KEY
+from .contractions import share_of_work_in_half
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +31,14 @@ class LoweringRecord:
         metric: The name of the user's metric, if ``tolerance`` and ``error`` are in one.
         error: The worst on the samples.
         was_run: Whether that is of the exported graph, and not only simulated.
-        matmul_share: Of the multiplications in matmuls and convolutions, those in half.
+        matmul_share: Of the multiplications in matmuls and convolutions, those in half on the
+            target.
         weight_share: Of the bytes of float weights, those in half.
         would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
         plan: What was decided. A program that an earlier release lowered has none.
+        runner: The real backend that the graph also ran on, with the error ``runner_error``.
+        runner_on_cpu: The type of each op that this backend left to the CPU.
+        target: What `export` writes it for by default, since the tolerance depends on that.
     """
 
     dtype: str
@@ -46,6 +51,15 @@ class LoweringRecord:
     scales: tuple[Scale, ...] = ()
     would_scale: tuple[Scale, ...] = ()
     plan: PrecisionPlan | None = dataclasses.field(default=None, repr=False)
+    runner: str | None = None
+    runner_error: float | None = None
+    runner_on_cpu: tuple[str, ...] = ()
+    target: str | None = None
+
+    def for_graph(self, model: ir.Model) -> "LoweringRecord":
+        """With the share that is still in half there, now that it has been fitted to a target."""
+        share = share_of_work_in_half(model)
+        return self if share is None else dataclasses.replace(self, matmul_share=share)
 
     def to_dict(self) -> dict[str, Any]:
         """All but the plan, which is long and has a format of its own."""
@@ -76,6 +90,7 @@ def lowering_record_of(*programs: ir.Model | ExportedProgram | None) -> Lowering
             data = {key: value for key, value in json.loads(text).items() if key in known}
             for key in ("scales", "would_scale"):
                 data[key] = tuple(Scale(**scale) for scale in data[key])
+            data["runner_on_cpu"] = tuple(data.get("runner_on_cpu", ()))
             data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
             return LoweringRecord(**data)
     return None

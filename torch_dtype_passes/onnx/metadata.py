@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 import torch
@@ -52,6 +52,17 @@ def record_example_sizes(model: ir.Model, exported: ExportedProgram) -> None:
 
 def example_sizes(model: ir.Model) -> dict[str, int]:
     return dict(json.loads(model.metadata_props.get(_SIZES_KEY, "{}")))
+
+
+def size_at(dim: int | ir.SymbolicDim, sizes: Mapping[str, int]) -> int | None:
+    """The length of an axis, given those of the named ones."""
+    if isinstance(dim, int) or dim.value is None or dim.value in sizes:
+        return dim if isinstance(dim, int) else sizes.get(str(dim.value))
+    try:
+        size = dim.evaluate(sizes)
+    except ValueError:  # A name that is no expression.
+        return None
+    return size if isinstance(size, int) else None
 
 
 def _names(node: ir.Node, key: str) -> list[str]:

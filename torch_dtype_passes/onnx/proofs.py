@@ -43,7 +43,7 @@ def computed_by(value: ir.Value) -> ir.Node | None:
 
 
 def sums_safely_in_half(node: ir.Node) -> bool:
-    """Whether a ReduceMean or CumSum is right even if its sum and its count are kept in half."""
+    """Whether a sum or a mean is right even if its total and its count are kept in half."""
     count, dtype = _term_count(node), operand(node).dtype
     assert dtype is not None
     if count is None or count > 2 / float(dtype.eps):  # The first whole number that half may round.
@@ -55,12 +55,19 @@ def sums_safely_in_half(node: ir.Node) -> bool:
     return count <= 1 or bool(counts_bools) or is_bounded
 
 
-def _term_count(node: ir.Node) -> int | None:
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """Counted from the front. None if the graph does not show them."""
     shape, given = operand(node).shape, (*node.inputs, None)[1]
     tensor = None if given is None else constant_of(given)
     if shape is None or (given is not None and tensor is None):
         return None
     axes = node.attributes.get_ints("axes", ()) if tensor is None else np.ravel(tensor.numpy())
-    sizes = [shape[int(axis)] for axis in axes] or list(shape)
-    known = [size for size in sizes if isinstance(size, int)]
-    return math.prod(known) if len(known) == len(sizes) else None
+    return [int(axis) % len(shape) for axis in axes if len(shape)] or list(range(len(shape)))
+
+
+def _term_count(node: ir.Node) -> int | None:
+    shape, axes = operand(node).shape, reduced_axes(node)
+    if shape is None or axes is None:
+        return None
+    known = [size for axis in axes if isinstance(size := shape[axis], int)]
+    return math.prod(known) if len(known) == len(axes) else None

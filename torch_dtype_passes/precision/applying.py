@@ -1,7 +1,7 @@
 """Carries out a plan on a program. Nothing here decides anything."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -15,6 +15,7 @@ from ..precision_plan import EVERY_OP, Key, PlannedScale, PrecisionPlan
 from .conversion import compensate_scan, narrow_masks_and_scalars, run_in_half, without_a_rule
 from .options import Options
 from .rescaling import rescale
+from .view.kinds import Kind
 from .view.of_program import ProgramView
 from .view.ops import Op, View
 from .weights import share_in_half, store_weights_in_half
@@ -83,10 +84,24 @@ def apply_dtypes(
         draft.example_inputs = tuple(interface.narrowed(program, draft.example_inputs))
     narrow_masks_and_scalars(draft, policy)
     simplify_casts(draft)
-    store_weights_in_half(draft, options.half, if_exact=options.is_repair)
+    layers = {op for ops in ops_named(view, plan.half_weights).values() for op in ops}
+    readers = layers | (set(view.candidates) - kept.keys())
+    stored = (op for op in view.main if op.kind is Kind.PARAMETER and len(op.shape) > 1)
+    also = {nodes[op] for op in stored if layers and _is_only_read_by(readers, op)}
+    store_weights_in_half(draft, options.half, options.is_repair, also)
     simplify_casts(draft)
     interface.restore_names(draft)
     return draft.finish(), share_in_half(draft, options.half)
+
+
+def _is_only_read_by(readers: Collection[Op], weight: Op) -> bool:
+    """A transpose or the like passes it on."""
+    return all(
+        _is_only_read_by(readers, user)
+        if user.is_stored
+        else user in readers or user.kind is Kind.SIZE
+        for user in weight.users
+    )
 
 
 def _fresh_draft(

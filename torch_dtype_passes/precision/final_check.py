@@ -1,16 +1,20 @@
-"""Exports a lowered program and runs that graph with true half rounding."""
+"""Exports a lowered program and runs that graph with true half rounding, and on the runner."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch.export import ExportedProgram
 
+from ..backends.real.process import BackendError
 from ..backends.target import backend_for
 from ..errors import DtypeError
 from ..onnx.graphs import is_op, opset_of
+from ..onnx.metadata import record_example_sizes
 from ..origin import Origin
 from ..verification.cases import Case, positions_in_onnx
 from ..verification.checking import Checker
 from ..verification.findings import Findings
+from ..verification.real_backend import RealRunner, file_of, name_of_runner
 from ..verification.samples import Call
 from .calibration import Calibration
 from .options import Options
@@ -30,20 +34,47 @@ class FinalCheck:
         calibration: Calibration,
         options: Options,
     ) -> None:
-        self._float32, self._calibration = float32, calibration
-        model = options.exporter(lowered, keeps_names=False).model
+        self._float32, self._calibration, self._options = float32, calibration, options
+        self.model = model = options.exporter(lowered, keeps_names=False).model
+        record_example_sizes(model, lowered)
         backend = backend_for(options.exporter.target, opset_of(model))
         self._checker = Checker(
             model, None, backend, options.tolerance, calibration.metric, is_lowered=True
         )
         self._chooses = any(is_op(node, *_CHOOSES) for node in model.graph.all_nodes())
+        self._is_simulated = True
+        self.runner_error: float | None = None
 
     def error(self) -> float:
         """The worst on the samples. Raises if the graph cannot be run, or not compared."""
-        return self._calibration.worst(lambda call, want: self._error_on(self._case(call), want))
+        run_file, tolerance = self._options.runner, self._options.tolerance
+        try:
+            error = self._worst(self._checker)
+        except (DtypeError, ImportError):
+            if run_file is None:
+                raise
+            error, self._is_simulated = 0.0, False
+        if run_file is None or error > tolerance:  # A real backend may take long to load it.
+            return error
+        self._options.progress.step(f"Running it on {name_of_runner(run_file)}")
+        with file_of(self.model, self.model) as path:
+            runner = RealRunner(run_file, path, self.model.graph)
+            try:
+                self.runner_error = self._worst(replace(self._checker, only_runner=runner))
+            except BackendError as failure:
+                raise DtypeError(
+                    f"The runner {name_of_runner(run_file)!r} cannot run the lowered graph: "
+                    f"{failure}. Pass the target that it has, or keep that op in float32."
+                ) from failure
+        return max(error, self.runner_error)
+
+    def _worst(self, checker: Checker) -> float:
+        return self._calibration.worst(lambda *sample: self._error_on(checker, *sample))
 
     def culprit(self) -> Origin | None:
         """Where the graph first exceeds the tolerance on the hardest sample."""
+        if not self._is_simulated:
+            return None
         _, call, _ = next(iter(self._calibration))
         found = Findings(self._checker, self._checker.check(self._case(call))).first
         return Origin(found.op, found.module, found.source) if found else None
@@ -51,15 +82,16 @@ class FinalCheck:
     def _case(self, call: Call) -> Case:
         return Case(0, "a sample", self._float32, self._float32, call)
 
-    def _error_on(self, case: Case, want: list[Any]) -> float:
+    def _error_on(self, checker: Checker, call: Call, want: list[Any]) -> float:
+        case = self._case(call)
         if self._chooses:
-            result = self._checker.check(case)
+            result = checker.check(case)
             if any(output.is_random for output in result.outputs):
                 raise DtypeError(f"it draws other random numbers in {result.baseline.random[0]}")
-            judged = result.outputs[-1:] if self._checker.metric else result.outputs
+            judged = result.outputs[-1:] if checker.metric else result.outputs
             return max(output.error for output in judged)
-        runner, got = self._checker.runner, list(want)
-        results = runner(*case.feeds(runner.inputs, None))
+        runner, got = checker.only_runner or checker.runner, list(want)
+        results = runner(*case.feeds(checker.inputs, None))
         for position, value in zip(positions_in_onnx(want, len(results)), results, strict=True):
             got[position] = value
         return self._calibration.error(got, want)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ..backend_names import DEFAULT_TARGET, target_of_runner
 from ..backends.target import Target
 from ..compat.onnx_exporter import capture
 from ..compat.operators import OpOverload
@@ -25,6 +26,7 @@ from ..rules.lattice import HALVES, name_of
 from ..rules.opmath import Opmath, Selection
 from ..rules.rule import Rule
 from ..verification.measure import Metric
+from ..verification.real_backend import RunFile, check_runner, started
 from ..verification.samples import Call, numbered, read_sample
 from .calibration import calibration_for
 from .interface import Interface
@@ -53,13 +55,14 @@ def lower_precision(
     keep_float32: Opmath | None = None,
     lower_io: bool | str | Iterable[str] = False,
     dynamic_shapes: Any = None,
-    target: str | Target = "onnx",
+    target: str | Target = DEFAULT_TARGET,
     opset_version: int | None = None,
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
     custom_translation_table: Mapping[Any, Callable[..., Any]] | None = None,
     progress: bool = True,
     plan: PrecisionPlan | str | os.PathLike[str] | None = None,
+    runner: str | RunFile | None = None,
 ) -> ExportedProgram:
     """A new program that runs as much as it can in half, within a tolerance of float32.
 
@@ -78,6 +81,8 @@ def lower_precision(
         progress: Whether to print each step on stderr, once the run has taken two seconds.
         plan: ``explain(lowered).plan``, or the file that it was saved to. It is applied with no
             search and checked on the samples. Its tolerance and ``lower_io`` are the defaults.
+        runner: A real backend, as in `verify`, on which the tolerance must be met too. If it is a
+            target as well, it is the default ``target``.
 
     The other arguments are those of `export`, with which the result is checked.
 
@@ -86,6 +91,9 @@ def lower_precision(
             finite in float32.
     """
     _check_arguments(exported, dtype, tolerance, metric, dynamic_shapes)
+    check_runner(runner)
+    if target is DEFAULT_TARGET:
+        target = target_of_runner(runner) or target
     ends = _as_choice(lower_io)
     if plan is not None:
         plan = _read_plan(plan, dtype)
@@ -118,10 +126,19 @@ def lower_precision(
     if not any(dtype_of(node) == torch.float32 for node in all_nodes(program.graph_module)):
         raise InputError("The program has no float32 or half value, so nothing can be lowered.")
 
-    options = Options(
-        dtype, float(tolerance), pins, ends, interface, is_repair, policy, exporter, steps
-    )
-    with calibration_for(program, dtype, metric) as calibration:
+    with started(runner) as run_file, calibration_for(program, dtype, metric) as calibration:
+        options = Options(
+            dtype,
+            float(tolerance),
+            pins,
+            ends,
+            interface,
+            is_repair,
+            policy,
+            exporter,
+            steps,
+            run_file,
+        )
         space = Workspace(program, calibration, options)
         if plan is not None:
             require_same_model(space, plan)

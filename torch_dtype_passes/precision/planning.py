@@ -1,6 +1,8 @@
 """Makes a plan: hazards, scales and the search, until the exported graph meets the tolerance."""
 
+import math
 import warnings
+from collections.abc import Collection
 
 import torch
 from torch.export import ExportedProgram
@@ -19,6 +21,7 @@ from .workspace import Workspace
 
 # The simulation rounds where the ONNX graph does, but not bit for bit, so it aims a little lower.
 _AIM = 0.85
+_SHARE_OF_WEIGHTS = 0.9  # Of that aim, what the rounding of the weights alone may take.
 
 
 def lower_by_search(space: Workspace, may_rescale: bool) -> ExportedProgram:
@@ -36,12 +39,16 @@ def lower_by_search(space: Workspace, may_rescale: bool) -> ExportedProgram:
         scales = []
 
     facts, tolerance = space.facts, options.tolerance
-    fixed, sums = find_hazards(facts) | space.pinned(), long_running_sums(facts)
-    search = Search(facts.view, fixed, space.predictor, options.progress, options.is_repair)
+    pinned = space.pinned()
+    fixed, sums = find_hazards(facts) | pinned, long_running_sums(facts)
     goal = _AIM * tolerance
+    half_weights = _layers_with_half_weights(space, pinned, goal)
+    # Half weights are a gain even if nothing runs in half.
+    may_give_up = options.is_repair or bool(half_weights)
+    search = Search(facts.view, fixed, space.predictor(half_weights), options.progress, may_give_up)
     _reach(search, goal, options)
     while True:
-        attempt = space.attempt(space.plan_of(search.kept, scales, sums))
+        attempt = space.attempt(space.plan_of(search.kept, scales, sums, half_weights))
         error = search.error if attempt.error is None else attempt.error
         if attempt.check is None or error <= tolerance:
             return space.finish(attempt, error, would_scale)
@@ -53,6 +60,26 @@ def lower_by_search(space: Workspace, may_rescale: bool) -> ExportedProgram:
                 raise _failure(error, options)
             goal = min(goal, search.error) * max(_AIM * tolerance / error, 0.5)
             _reach(search, goal, options)
+
+
+def _layers_with_half_weights(space: Workspace, pinned: Collection[Op], goal: float) -> set[Op]:
+    """Where the target sums in half, many a layer must run in float32. Its weights need not."""
+    facts, options = space.facts, space.options
+    if not options.backend.half_sums or options.half != torch.float16:
+        return set()
+
+    def may_round(op: Op) -> bool:
+        sizes = [facts.largest(weight) for weight in op.learned_tables]
+        return op not in pinned and max(sizes, default=math.inf) < torch.finfo(options.half).max
+
+    others = {op: "" for op in facts.view.candidates if not may_round(op)}
+    search = Search(facts.view, others, space.predictor_of_weights(), options.progress, True)
+    goal *= _SHARE_OF_WEIGHTS
+    search.reach(goal)
+    if search.error > goal:
+        return set()
+    search.narrow_again(goal)
+    return search.lowered
 
 
 def _reach(search: Search, goal: float, options: Options) -> None:

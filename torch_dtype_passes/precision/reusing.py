@@ -32,14 +32,18 @@ def lower_by_plan(space: Workspace, plan: PrecisionPlan) -> ExportedProgram:
             "Make a new plan by lowering without plan=."
         )
     view, tolerance = space.facts.view, space.options.tolerance
-    kept = kept_by(plan, view) | space.pinned()
+    pinned = space.pinned()
+    kept = kept_by(plan, view) | pinned
+    layers = (op for ops in ops_named(view, plan.half_weights).values() for op in ops)
+    half_weights = {op for op in layers if op.can_be_half and op not in pinned}
+    predictor = space.predictor(half_weights)
     named = ops_named(view, plan.compensated_sums).values()
     sums = [op for ops in named for op in ops if op.kind is Kind.SCAN]
     lowered = [op for op in view.candidates if op not in kept]
     large = next(((op, why) for op, why in too_large(space.facts) if op not in kept), None)
 
-    attempt = space.attempt(space.plan_of(kept, plan.scales, sums))
-    error = space.predictor.error(lowered, math.inf) if attempt.error is None else attempt.error
+    attempt = space.attempt(space.plan_of(kept, plan.scales, sums, half_weights))
+    error = predictor.error(lowered, math.inf) if attempt.error is None else attempt.error
     if error <= tolerance:
         if large:
             warnings.warn(f"In {large[0].origin}, {large[1]}. {_REMEDY}.", stacklevel=3)
@@ -48,6 +52,7 @@ def lower_by_plan(space: Workspace, plan: PrecisionPlan) -> ExportedProgram:
     if large:
         raise DtypeError(f"{failure}. In {large[0].origin}, {large[1]}. {_REMEDY}.")
     if not lowered:
-        raise DtypeError(f"{failure}, with every op in float32. Raise the tolerance.")
-    worst = max(lowered, key=space.predictor.harm(lowered).__getitem__)
+        advice = ", or take layers out of its half_weights" * bool(half_weights)
+        raise DtypeError(f"{failure}, with every op in float32. Raise the tolerance{advice}.")
+    worst = max(lowered, key=predictor.harm(lowered).__getitem__)
     raise DtypeError(f"{failure}. Most of it comes from {worst.origin}. {_REMEDY}.")

@@ -8,10 +8,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ..backends.rounding import Rounding, rounded
-from ..backends.target import backend_for
 from ..compat.programs import flat_inputs
 from ..compat.symbols import example_size
-from ..compat.trees import tree_map
+from ..compat.trees import tree_flatten, tree_leaves, tree_map
 from ..fx.execution import Execution, own_random_numbers, tensors_in
 from ..fx.nodes import op_of
 from ..rules.schemas import bind
@@ -25,23 +24,48 @@ from .view.ops import Op
 
 
 class Simulation(Execution):
-    """Runs the float32 program as if the ops in ``lowered`` ran in half."""
+    """Runs the float32 program as if the ops in ``lowered`` ran in half.
 
-    def __init__(self, view: ProgramView, lowered: Collection[Op], rounding: Rounding) -> None:
+    The layers in ``half_weights`` read rounded weights, whatever they run in. With no ``rounding``
+    that is also all that happens to those in ``lowered``.
+    """
+
+    def __init__(
+        self,
+        view: ProgramView,
+        lowered: Collection[Op],
+        rounding: Rounding | None,
+        half_weights: Collection[Op] = (),
+    ) -> None:
         super().__init__(view.draft)
         self.plans = {node: view.half_plans[node] for node in map(view.nodes.__getitem__, lowered)}
-        self._rounding = rounding
+        self._view, self._rounding = view, rounding
+        self._half_weights = {view.nodes[op] for op in half_weights}
 
     def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if node in self.plans:
-            return self.call_in_half(node, args, kwargs)
+        call = self.call_in_half if node in self.plans else self.call_in_float32
+        return call(node, args, kwargs)
+
+    def call_in_float32(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node in self._half_weights:
+            return self._with_half_weights(node, args, kwargs)
         return super().call(node, args, kwargs)
 
     def call_in_half(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._rounding is None:
+            return self._with_half_weights(node, args, kwargs)
         op = op_of(node)
         assert op is not None
         result = self._rounding.call(op, bind(op, args, kwargs), self.plans[node])
         return _laid_out_like(result, node.meta["val"])
+
+    def _with_half_weights(self, node: fx.Node, *operands: Any) -> Any:
+        weights = [self._view.nodes[op] for op in self._view.op_at[node].learned_tables]
+        half, (leaves, spec) = self._view.half_plans[node].compute, tree_flatten(operands)
+        sources = tree_leaves((node.args, node.kwargs))
+        pairs = zip(leaves, sources, strict=True)
+        leaves = [rounded(value, half) if source in weights else value for value, source in pairs]
+        return super().call(node, *spec.unflatten(leaves))
 
 
 def _laid_out_like(value: Any, recorded: Any) -> Any:
@@ -56,8 +80,8 @@ def _laid_out_like(value: Any, recorded: Any) -> Any:
 class _Attribution(Simulation):
     """Runs in float32, and weighs each node's own half error by the outputs' gradient."""
 
-    def __init__(self, view: ProgramView, lowered: Collection[Op], rounding: Rounding) -> None:
-        super().__init__(view, lowered, rounding)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.local = dict.fromkeys(self.plans, 0.0)
         self.weighted = dict.fromkeys(self.plans, 0.0)
 
@@ -68,7 +92,7 @@ class _Attribution(Simulation):
         if node in self.plans:  # First, so that both calls draw the same random numbers.
             with torch.no_grad(), own_random_numbers(tensors_in(args)):
                 approximate = tensors_in(self.call_in_half(node, args, kwargs))
-        exact = Execution.call(self, node, args, kwargs)
+        exact = self.call_in_float32(node, args, kwargs)
         if node in self.plans:
             with torch.no_grad():
                 error = worst_error(approximate, tensors_in(exact), self.plans[node].compute)
@@ -91,7 +115,7 @@ class _Attribution(Simulation):
 
 
 class SimulatedHalf:
-    """The search's `Predictor` for a program."""
+    """The search's `Predictor` for a program. The last two arguments are those of `Simulation`."""
 
     def __init__(
         self,
@@ -99,13 +123,15 @@ class SimulatedHalf:
         view: ProgramView,
         calibration: Calibration,
         options: Options,
+        rounding: Rounding | None,
+        half_weights: Collection[Op] = (),
     ) -> None:
         self._program, self._view = program, view
         self._calibration, self._interface = calibration, options.interface
-        self._rounding = Rounding(backend_for(options.exporter.target, options.exporter.opset))
+        self._how = rounding, half_weights
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
-        simulation, calibration = Simulation(self._view, lowered, self._rounding), self._calibration
+        simulation, calibration = Simulation(self._view, lowered, *self._how), self._calibration
 
         def error_on(call: Call, want: list[Any]) -> float:
             results = simulation.outputs(self._inputs(call))
@@ -117,7 +143,7 @@ class SimulatedHalf:
     def harm(self, lowered: Collection[Op]) -> dict[Op, float]:
         """From one forward and one backward pass, on the hardest sample."""
         attribution, generator = (
-            _Attribution(self._view, lowered, self._rounding),
+            _Attribution(self._view, lowered, *self._how),
             torch.Generator().manual_seed(0),
         )
         _, hardest, _ = next(iter(self._calibration))

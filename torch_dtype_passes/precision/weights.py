@@ -1,7 +1,7 @@
 """Stored tensors: which are tied, and which can be stored in half."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -40,10 +40,12 @@ def replace_group(draft: ProgramDraft, group: dict[fx.Node, torch.Tensor], data:
         draft.set_weight(node, forms[type(weight)])
 
 
-def store_weights_in_half(draft: ProgramDraft, half: torch.dtype, if_exact: bool = False) -> None:
+def store_weights_in_half(
+    draft: ProgramDraft, half: torch.dtype, if_exact: bool = False, also: Collection[fx.Node] = ()
+) -> None:
     """Converts each weight that is only ever cast to half. Tied weights go all or none.
 
-    With ``if_exact``, so is any other that half holds exactly, as those of a half model.
+    So are those in ``also``, and with ``if_exact`` any that half holds exactly, as a half model's.
     """
     rewriters = {module.graph: Rewriter(draft, module.graph) for module in draft.modules()}
     for group in tied_groups(draft):
@@ -55,7 +57,9 @@ def store_weights_in_half(draft: ProgramDraft, half: torch.dtype, if_exact: bool
             if label_of(user) != "precision" or dtype_of(user) != half
         ]
         weight = next(iter(group.values())).detach()
-        if not readers or (others and not (if_exact and torch.equal(weight.to(half), weight))):
+        may_round = all(node in also or not node.users for node in group)
+        stays = others and not (may_round or (if_exact and torch.equal(weight.to(half), weight)))
+        if not readers or stays:
             continue
         replace_group(draft, group, weight.to(half))
         for name, _ in names:

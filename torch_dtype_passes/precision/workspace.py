@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 import torch
 from torch.export import ExportedProgram
 
+from ..backends.onnxruntime_webgpu import OnnxruntimeWebGpu
+from ..backends.rounding import Rounding
 from ..compat.programs import flat_inputs
 from ..errors import DtypeError
 from ..fx.execution import tensors_in
@@ -16,6 +18,7 @@ from ..onnx.lowering_record import LoweringRecord, Scale
 from ..precision_plan import PlannedScale, PrecisionPlan
 from ..rules.lattice import name_of
 from ..verification.measure import worst_error
+from ..verification.real_backend import name_of_runner, ops_left_to_the_cpu
 from ..verification.samples import Call
 from .applying import apply_dtypes, apply_scales, kept_by, ops_named
 from .calibration import Calibration
@@ -62,9 +65,13 @@ class Workspace:
         inputs = flat_inputs(self._program, *call)
         self.calibration.add(call, measure(self._view, inputs, self.facts.ranges, what))
 
-    @property
-    def predictor(self) -> SimulatedHalf:
-        return SimulatedHalf(self._program, self._view, self.calibration, self.options)
+    def predictor(self, half_weights: Collection[Op]) -> SimulatedHalf:
+        given = self._program, self._view, self.calibration, self.options
+        return SimulatedHalf(*given, Rounding(self.options.backend), half_weights)
+
+    def predictor_of_weights(self) -> SimulatedHalf:
+        """For it, a lowered layer only has its weights rounded."""
+        return SimulatedHalf(self._program, self._view, self.calibration, self.options, None)
 
     def pinned(self) -> dict[Op, str]:
         """The ops that ``keep_float32`` selects."""
@@ -109,6 +116,8 @@ class Workspace:
             check = FinalCheck(lowered, self._program, self.calibration, self.options)
             return Attempt(plan, lowered, weight_share, check, check.error())
         except (DtypeError, ImportError) as cause:
+            if self.options.runner is not None:
+                raise
             warnings.warn(
                 "The tolerance holds in a simulation only. The exported graph could not be "
                 f"checked: {cause}",
@@ -123,7 +132,10 @@ class Workspace:
         plan, candidates = attempt.plan, self._view.candidates
         lowered = set(candidates) - kept_by(plan, self._view).keys()
         total = sum(op.work for op in candidates)
-        LoweringRecord(
+        check, options = attempt.check, self.options
+        # The portable graph would keep ops in half that are wrong on that backend.
+        is_bound = options.runner is not None or isinstance(options.backend, OnnxruntimeWebGpu)
+        record = LoweringRecord(
             plan.dtype,
             plan.tolerance,
             plan.metric,
@@ -134,8 +146,13 @@ class Workspace:
             scales=self._scales,
             would_scale=would_scale,
             plan=plan,
-        ).store_in(attempt.program)
-        if not lowered:
+            runner=name_of_runner(options.runner),
+            runner_error=check.runner_error if check else None,
+            runner_on_cpu=ops_left_to_the_cpu(options.runner),
+            target=options.exporter.target.base if is_bound else None,
+        )
+        (record.for_graph(check.model) if check else record).store_in(attempt.program)
+        if not lowered and not plan.half_weights:
             warnings.warn(
                 f"lower_precision runs nothing in {name_of(self.options.half)}. "
                 "explain(program).kept_float32 says why.",
@@ -144,7 +161,11 @@ class Workspace:
         return attempt.program
 
     def plan_of(
-        self, kept: dict[Op, str], scales: Iterable[PlannedScale], sums: Iterable[Op]
+        self,
+        kept: dict[Op, str],
+        scales: Iterable[PlannedScale],
+        sums: Iterable[Op],
+        half_weights: Collection[Op],
     ) -> PrecisionPlan:
         keys, metric = self._view.keys, self.calibration.metric
         return PrecisionPlan(
@@ -156,4 +177,5 @@ class Workspace:
             {keys[op]: kept[op] for op in self._view.candidates if op in kept},
             tuple(scales),
             tuple(keys[op] for op in sums),
+            tuple(keys[op] for op in self._view.candidates if op in half_weights),
         )

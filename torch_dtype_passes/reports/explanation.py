@@ -108,6 +108,9 @@ class Explanation(Report):
             f"On the samples, {error} is {record.error:.2g} for a tolerance of "
             f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
         ]
+        if record.runner is not None:
+            on_cpu = left_to_the_cpu(record.runner_on_cpu)
+            lines.append(f"On {record.runner} it is {record.runner_error:.2g}{on_cpu}.")
         lines += [f"Scaled by 2^{s.exponent}: {_region(s)}." for s in record.scales]
         lines += [f"rescale=True would bring into range: {_region(s)}." for s in record.would_scale]
         return lines
@@ -152,6 +155,12 @@ class Explanation(Report):
             ),
         )
         return tables + "\n".join([*map(printable, self.lowering_summary), self.headline])
+
+
+def left_to_the_cpu(op_types: Iterable[str]) -> str:
+    """The end of a sentence about a runner."""
+    counts = ", ".join(f"{n} {op}" for op, n in collections.Counter(op_types).most_common())
+    return f", with {counts} on the CPU" * bool(counts)
 
 
 def _region(scale: Scale) -> str:
@@ -238,7 +247,9 @@ def _onnx_cast(node: ir.Node, sizes: dict[str, int]) -> Cast:
     shape = source.shape if result.shape is None else result.shape
     moved = None
     if shape is not None and before is not None and after is not None:
-        moved = _bytes([_size(dim, sizes) for dim in shape], before.itemsize + after.itemsize)
+        moved = _bytes(
+            [metadata.size_at(dim, sizes) for dim in shape], before.itemsize + after.itemsize
+        )
     origin = metadata.origin_of(node)
     return Cast(
         node.metadata_props.get(REASON_KEY, "unlabelled"),
@@ -249,13 +260,3 @@ def _onnx_cast(node: ir.Node, sizes: dict[str, int]) -> Cast:
         origin.source,
         moved,
     )
-
-
-def _size(dim: int | ir.SymbolicDim, sizes: dict[str, int]) -> int | None:
-    if isinstance(dim, int) or dim.value is None or dim.value in sizes:
-        return dim if isinstance(dim, int) else sizes.get(str(dim.value))
-    try:
-        size = dim.evaluate(sizes)
-    except ValueError:  # A name that is no expression.
-        return None
-    return size if isinstance(size, int) else None

@@ -7,7 +7,7 @@ from ..origin import Origin
 from ..rules.opmath import Opmath
 from .base import Report, printable, render_tables
 from .charts import draw_charts
-from .explanation import Explanation
+from .explanation import Explanation, left_to_the_cpu
 
 _REJECTIONS = {
     "invalid": "the graph is invalid",
@@ -131,6 +131,10 @@ class Verdict(Report):
         worst_sample: The position of the sample that ``outputs`` and ``layers`` describe.
         left_out: The model's outputs that the graph does not have, which were not judged.
         uncaptured: The outputs in which the module differs from what ``torch.export`` captures.
+        runner_on_cpu: The type of each op that a GPU backend, as ``runner``, left to the CPU.
+        not_simulated: Why only the runner could run the graph. Then all errors are the runner's.
+        unsimulated_target: The target that the graph was exported for, if it would have more
+            error than this and was not given as ``target``.
     """
 
     ok: bool
@@ -150,21 +154,24 @@ class Verdict(Report):
     worst_sample: int = 0
     left_out: tuple[str, ...] = ()
     uncaptured: tuple[str, ...] = ()
+    runner: str | None = None
+    runner_on_cpu: tuple[str, ...] = ()
+    not_simulated: str | None = None
+    unsimulated_target: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
 
     @property
     def headline(self) -> str:
+        how = f"on {self.runner}" if self.not_simulated else "with true half rounding"
         if self.ok:
             exception = ", except where it is random" * any(o.is_random for o in self.outputs)
-            return (
-                f"Passed: with true half rounding, the graph is within its error limit{exception}"
-            )
+            return f"Passed: {how}, the graph is within its error limit{exception}"
         if self.first_divergence and self.first_divergence.kind in _REJECTIONS:
             return f"Failed: {_REJECTIONS[self.first_divergence.kind]}"
         if any(output.error > output.limit for output in self.outputs):
-            return "Failed: with true half rounding, the graph is beyond its error limit"
+            return f"Failed: {how}, the graph is beyond its error limit"
         if any(output.flaw for output in self.outputs):
             return "Failed: the graph is wrong in a way that no error limit excuses"
         if any(output.eager_is_broken for output in self.outputs):
@@ -201,6 +208,15 @@ class Verdict(Report):
         if names := [output.name for output in self.outputs if output.is_random]:
             checked = "dtype, shape, finite values and, if it is large, distribution"
             remarks.append(f"Only checked for {checked}: {', '.join(names)}.")
+        if self.not_simulated:
+            remarks.append(f"Not simulated. {self.not_simulated}.")
+        if self.runner and not self.runner_failure:
+            remarks.append(f"Run on {self.runner}{left_to_the_cpu(self.runner_on_cpu)}.")
+        if name := self.unsimulated_target:
+            remarks.append(
+                f"The graph is for {name}, which may keep sums in half and so be further off. "
+                f"Pass target={name!r} to judge that."
+            )
         if self.left_out:
             remarks.append(f"Not in the graph, and so not judged: {', '.join(self.left_out)}.")
         if self.in_place_of_float32:

@@ -11,10 +11,11 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
+from ..backends.feeds import fed_inputs, fitted
 from ..backends.strict_runner import Probe, StrictRunner
 from ..errors import InputError
 from ..onnx.backend import Backend
-from ..onnx.graphs import TO_TORCH
+from ..onnx.graphs import TO_TORCH, values_read
 from ..reports.verdict import Output
 from ..rules.lattice import FLOATS, HALVES, name_of, narrowest
 from .baseline import Baseline, Checkpoint
@@ -24,7 +25,7 @@ from .flaws import beyond_tipping, not_finite, unlike_its_distribution
 from .limits import ROUNDING, Comparison, Expected, compare, compare_by
 from .measure import Metric, as_real, by_metric
 from .output_order import pair_outputs
-from .protocols import Reference
+from .protocols import Reference, Runner
 from .sketches import Sketch, sketch
 
 
@@ -60,6 +61,11 @@ class Checker:
     metric: Metric | None
     is_lowered: bool
     rounds: Callable[[ir.Node], bool] = lambda node: True
+    only_runner: Runner | None = None  # Takes the place of a simulation that cannot run the graph.
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return fed_inputs(self.model)
 
     @functools.cached_property
     def runner(self) -> StrictRunner:
@@ -74,17 +80,23 @@ class Checker:
             seen[probe] = sketch(value, probe.dtype)
             choices.note(probe, value)
 
-        feeds = case.feeds(self.runner.inputs, self.source)
-        try:
-            self.runner.check_inputs(feeds)
-        except InputError as error:  # A module takes more than its graph does.
-            raise case.misfit(str(error)) from error
+        feeds = self._feeds(case)
         results = self.runner.watch(feeds, observe)
         return results, {probe: seen[probe] for probe in self.runner.probes if probe in seen}
 
+    def _feeds(self, case: Reference) -> list[torch.Tensor]:
+        feeds = case.feeds(self.inputs, self.source)
+        try:
+            return fitted(self.inputs, feeds)
+        except InputError as error:  # A module takes more than its graph does.
+            raise case.misfit(str(error)) from error
+
     def check(self, case: Case) -> SampleResult:
-        choices = Choices()
-        results, sketches = self.run(case, choices)
+        if self.only_runner is None:
+            results, sketches = self.run(case, choices := Choices())
+        else:
+            results, sketches = self.only_runner(*self._feeds(case)), {}
+            choices = Choices.shown_by(results)
         baseline = case.baseline(choices)
         positions = self.positions(results, baseline)
         outputs = self.outputs(case, results, baseline, positions)
@@ -94,10 +106,17 @@ class Checker:
         names = [str(value.name) for value in self.model.graph.outputs]
         return pair_outputs(names, results, baseline.eager, baseline.paths)
 
+    @functools.cached_property
+    def _dtypes_inside(self) -> set[torch.dtype | None]:
+        if self.only_runner is None:
+            return {probe.dtype for probe in self.runner.probes}
+        nodes = self.model.graph.all_nodes()
+        return {TO_TORCH.get(value.dtype) for node in nodes for value in values_read(node)}
+
     def half_in_place_of_float32(self, case: Reference) -> torch.dtype | None:
         """The dtype that the graph has on purpose where the model is float32."""
-        taken = {TO_TORCH.get(value.dtype) for value in self.runner.inputs}
-        inside = narrowest(*taken, *(probe.dtype for probe in self.runner.probes))
+        taken = {TO_TORCH.get(value.dtype) for value in self.inputs}
+        inside = narrowest(*taken, *self._dtypes_inside)
         if inside not in HALVES or case.has_half:
             return None
         given = {TO_TORCH.get(value.dtype) for value in self.model.graph.outputs}

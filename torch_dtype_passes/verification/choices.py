@@ -50,6 +50,11 @@ class Choices:
         for tensor in indices:
             self._indices[tensor.numel()].append(tensor)
 
+    @staticmethod
+    def shown_by(outputs: Iterable[torch.Tensor]) -> "Choices":
+        """A real backend makes its own, and only its outputs show them."""
+        return Choices(output for output in outputs if output.dtype == torch.int64)
+
     def note(self, probe: Probe, value: torch.Tensor) -> None:
         if is_op(probe.node, "ArgMax", "ArgMin") or (
             is_op(probe.node, "TopK") and probe.position == 1

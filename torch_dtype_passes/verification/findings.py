@@ -7,7 +7,7 @@ import math
 import onnx_ir as ir
 import torch
 
-from ..backends.narrow_kernels import STANDS_FOR
+from ..backends.kernel_steps import STANDS_FOR
 from ..backends.strict_runner import Probe, RunError
 from ..onnx.graphs import name_of as onnx_name_of
 from ..onnx.lowering_record import lowering_record_of
@@ -29,7 +29,8 @@ class Findings:
 
     def __init__(self, checker: Checker, result: SampleResult) -> None:
         self.checker, self.result = checker, result
-        own = list(zip(checker.runner.output_probes, result.outputs, strict=False))
+        probes = [] if checker.only_runner else checker.runner.output_probes
+        own = list(zip(probes, result.outputs, strict=False))
         beyond = [(probe, o) for probe, o in own if o.is_off]
         if checker.metric and result.outputs[-1].is_off:
             beyond = beyond or own

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..compat.dispatch import before_each_op
+from ..compat.dispatch import in_place_of_each_op
 from ..compat.operators import OpOverload
 from ..compat.trees import tree_map
 from ..fx.execution import own_random_numbers, tensors_in
@@ -40,7 +40,7 @@ def run_module(module: torch.nn.Module, call: Call, *, in_float64: bool = False)
     shared = {name: parameter.detach() for name, parameter in module.named_parameters()}
     with contextlib.suppress(Exception):  # If the fault is the module's own, it comes up again.
         memory = {parameter.untyped_storage() for parameter in shared.values()}
-        with before_each_op(functools.partial(_refuse_writes, memory)):
+        with in_place_of_each_op(functools.partial(_unless_it_writes, memory)):
             return _run(module, shared, call, convert)
     return _run(module, tree_map(torch.clone, shared), call, convert)
 
@@ -63,12 +63,13 @@ def _run(module: torch.nn.Module, parameters: Mapping[str, Any], call: Call, con
             return torch.func.functional_call(module, {**parameters, **state}, *arguments)
 
 
-def _refuse_writes(
+def _unless_it_writes(
     memory: set[Any], op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
+) -> Any:
     written = [bind(op, args, kwargs).get(name) for name in written_arguments(op)]
     if written and any(tensor.untyped_storage() in memory for tensor in tensors_in(written)):
         raise PermissionError(f"{op} writes to a parameter")
+    return op(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""``runner=``: the same file on the user's own backend, judged like the simulation."""
+"""``runner=``: the same file on a real backend, judged like the simulation."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 from torch.onnx import ONNXProgram
 
+from ..backends.real.process import BackendProcess, require_runner_name
 from ..exporter.saving import save
 from ..onnx.graphs import TO_TORCH
 from ..onnx.loading import AnyModel
@@ -24,6 +25,49 @@ from .protocols import Runner
 from .samples import tensor_from
 
 RunFile = Callable[[str, dict[str, np.ndarray]], Sequence[Any] | Mapping[Any, Any]]
+
+
+def check_runner(runner: object) -> None:
+    if isinstance(runner, str):
+        require_runner_name(runner)
+    elif runner is not None and not callable(runner):
+        raise TypeError(
+            f"runner= takes a backend's name or a function of (path, feeds), not {runner!r}."
+        )
+
+
+class NamedRunner:
+    """The `RunFile` of a backend by name. It keeps the last file open."""
+
+    def __init__(self, process: BackendProcess) -> None:
+        self.process, self._path = process, ""
+
+    def __call__(self, path: str, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if path != self._path:
+            self._path = ""
+            self.process.open(path)
+            self._path = path
+        return self.process.run(feeds)
+
+
+@contextlib.contextmanager
+def started(runner: str | RunFile | None) -> Iterator[RunFile | None]:
+    if not isinstance(runner, str):
+        yield runner
+        return
+    with BackendProcess(runner) as process:
+        yield NamedRunner(process)
+
+
+def name_of_runner(runner: RunFile | None) -> str | None:
+    if isinstance(runner, NamedRunner):
+        return runner.process.name
+    return runner and getattr(runner, "__name__", type(runner).__name__)
+
+
+def ops_left_to_the_cpu(runner: RunFile | None) -> tuple[str, ...]:
+    """In the last file that it ran. A user's function does not tell."""
+    return tuple(sorted(runner.process.on_cpu)) if isinstance(runner, NamedRunner) else ()
 
 
 @contextlib.contextmanager
@@ -38,8 +82,8 @@ def file_of(given: AnyModel, model: ir.Model) -> Iterator[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class UsersBackend:
-    """The `Runner` of a user's function, which gets the file's path and arrays by name."""
+class RealRunner:
+    """The `Runner` of a `RunFile`, which gets the file's path and arrays by name."""
 
     run_file: RunFile
     path: str
@@ -55,7 +99,10 @@ class UsersBackend:
 def with_runner(result: SampleResult, checker: Checker, runner: Runner) -> SampleResult:
     """The result, with the runner's error beside each output's."""
     case = result.case
-    feeds = case.feeds(checker.runner.inputs, checker.source)
+    if checker.only_runner is not None:
+        outputs = [dataclasses.replace(o, runner_error=o.error) for o in result.outputs]
+        return dataclasses.replace(result, outputs=outputs)
+    feeds = case.feeds(checker.inputs, checker.source)
     try:
         results = runner(*feeds)
     except Exception as error:  # Whatever the backend raises is a finding about the graph.
@@ -64,8 +111,8 @@ def with_runner(result: SampleResult, checker: Checker, runner: Runner) -> Sampl
         return dataclasses.replace(result, outputs=failed, runner_failure=failure)
 
     baseline = result.baseline
-    if baseline.has_choices:  # The backend makes its own, and only its outputs show them.
-        baseline = case.baseline(Choices(r for r in results if r.dtype == torch.int64))
+    if baseline.has_choices:
+        baseline = case.baseline(Choices.shown_by(results))
     theirs = checker.outputs(case, results, baseline, result.positions)
     outputs = [
         dataclasses.replace(

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx_ir as ir
 
 from ..backends.target import Target, backend_for
+from ..compat.tracing_lock import graph_work
+from ..errors import DtypeError
+from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
 from ..onnx.graphs import opset_of
 from ..onnx.metadata import origin_of
@@ -29,8 +32,7 @@ _REPORT = "please report it as a bug"
 def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target | None) -> Remedy:
     if rejection.kind == "unloadable":
         assert target is not None
-        argument = f"target={target.base!r}" if target == Target(target.base) else "this Target"
-        return Remedy(f"Pass {argument} to export or legalize.")
+        return _name_the_target(target)
     if rejection.kind == "crash":
         return Remedy("Check that dynamic_shapes covers these inputs, and export the model again.")
     if TARGET_KEY in model.metadata_props:
@@ -48,18 +50,48 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
         return _UNCAPTURED
     if any(output.eager_is_broken for output in worst.result.outputs) and not checker.is_lowered:
         return _for_a_broken_model(worst)
+    if checker.only_runner:
+        return Remedy(
+            "No op can be blamed, since only the runner could run the graph. Try opmath=True, or "
+            "lower_precision with this runner."
+        )
     if not worst.graph_is_off:
         return Remedy(
             "The graph is right as ONNX defines it, and the backend departs from that. Check "
             "its precision settings, or describe what it lacks in a Target."
         )
+    if target and (remedy := _by_legalizing(failures, target)):
+        return remedy
     if first is None or first.kind == "mismatch":
         return _for_another_function(checker.model)
     if first.kind == "drift" and not (worst.rounding_is_the_cause or _fails_by_request(worst)):
         return _for_another_function(checker.model)
     if checker.is_lowered:
         return _for_a_lowered_graph(failures, casts)
-    return _by_exporting_again(failures, casts, target) or _LOWER
+    if remedy := _by_exporting_again(failures, casts, target):
+        return remedy
+    if target and checker.backend and checker.backend.half_sums:
+        return Remedy(f"{_LOWER.text[:-1]} and target={target.base!r}.")
+    return _LOWER
+
+
+def _name_the_target(target: Target) -> Remedy:
+    argument = f"target={target.base!r}" if target == Target(target.base) else "this Target"
+    return Remedy(f"Pass {argument} to export or legalize.")
+
+
+def _by_legalizing(failures: Sequence[Findings], target: Target) -> Remedy | None:
+    """For a graph that meets a fault of the target's kernels, and was not written for it."""
+    old = failures[0].checker
+    if target.base in ("onnx", old.model.metadata_props.get(TARGET_KEY)):
+        return None
+    try:
+        with graph_work():
+            checker = dataclasses.replace(old, model=legalized_copy(old.model, old.source, target))
+        is_cured = all(checker.check(found.result.case).ok for found in failures)
+    except DtypeError:
+        return None
+    return _name_the_target(target) if is_cured else None
 
 
 def _fails_by_request(found: Findings) -> bool:

@@ -10,27 +10,35 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from ..backends.strict_runner import RunError
+from ..backend_names import TARGETS, target_of_runner
 from ..backends.target import Target, as_target, backend_for
 from ..errors import InputError
 from ..fx.execution import tensors_in
 from ..onnx.graphs import opset_of
 from ..onnx.loading import AnyModel, as_model, require_weights
+from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
 from ..reports.verdict import Output, Verdict
 from ..rules.lattice import FLOATS, name_of
 from .cases import read_cases
-from .checking import Checker, SampleResult
+from .checking import Checker
 from .findings import Findings, describe_rejection
 from .inspection import Rejection, find_rejection
 from .measure import Metric
 from .output_order import name_of_leaf
-from .real_backend import RunFile, UsersBackend, file_of, with_runner
+from .real_backend import (
+    RealRunner,
+    RunFile,
+    check_runner,
+    file_of,
+    name_of_runner,
+    ops_left_to_the_cpu,
+    started,
+)
 from .remedies import find_remedy, remedy_for_rejection
 from .samples import Call, numbered
-
-_KEPT_FAILURES = 8  # The remedy is tried on this many of the failing samples, the worst ones.
+from .tally import Tally
 
 
 def verify(
@@ -43,7 +51,7 @@ def verify(
     tolerance: float | None = None,
     metric: Metric | None = None,
     target: str | Target | None = None,
-    runner: RunFile | None = None,
+    runner: str | RunFile | None = None,
     progress: bool = False,
 ) -> Verdict:
     """Runs an ONNX graph with true half rounding after every op, and compares it with eager.
@@ -59,12 +67,15 @@ def verify(
             that a lowered graph records, or else three times what rounding does to eager.
         metric: ``metric(got, want)`` gives the error, from two results shaped like the model's.
         target: The backend that must load the graph. Its narrow kernels are simulated.
-        runner: ``runner(path, feeds)`` runs the file on a real backend, with an array for each
-            input's name, and returns the outputs. They must pass too.
+        runner: A real backend whose outputs must pass too: ``"onnxruntime-cpu"``,
+            ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"`` or ``"openvino"``. The first three are
+            also the default ``target``. Or ``runner(path, feeds)``, which runs the file with an
+            array for each input's name, and returns the outputs.
         progress: Whether to print each step on stderr.
     """
     _check_arguments(model, tolerance, metric, runner)
     given = _given_samples(model, args, kwargs, samples)
+    is_named, target = target is not None, target or target_of_runner(runner)
     target = None if target is None else as_target(target)
     graph, source = (
         as_model(onnx_program, "verify"),
@@ -72,42 +83,47 @@ def verify(
     )
     require_weights(graph)
     backend = backend_for(target, opset_of(graph)) if target else None
-    if rejection := find_rejection(graph, backend):
-        return _rejected(rejection, graph, target)
+    with started(runner) as run_file:
+        # A runner knows better than a table whether it loads the graph.
+        if rejection := find_rejection(graph, backend if is_named else None):
+            return _rejected(rejection, graph, target)
 
-    casts = explain_model(graph, source)
-    recorded = casts.lowering
-    is_lowered = recorded is not None or "precision" in casts.by_reason
-    if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
-        tolerance = recorded.tolerance
-    checker, steps = (
-        Checker(graph, source, backend, tolerance, metric, is_lowered),
-        Progress(progress),
+        casts = explain_model(graph, source)
+        recorded = casts.lowering
+        is_lowered = recorded is not None or "precision" in casts.by_reason
+        if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
+            tolerance = recorded.tolerance
+        checker = Checker(graph, source, backend, tolerance, metric, is_lowered)
+        steps = Progress(progress)
+        with file_of(onnx_program, graph) if run_file else contextlib.nullcontext("") as path:
+            tally = Tally(checker, run_file and RealRunner(run_file, path, graph.graph))
+            for case in read_cases(model, given, is_lowered):
+                steps.step(
+                    f"Running {case.name} in eager, in high precision and with true half rounding"
+                )
+                if crash := tally.add(case):
+                    return _rejected(crash, graph, target)
+    if not tally.worst:
+        raise InputError("verify got no samples. Give at least one, or a fresh iterator.")
+    if tally.failed:
+        steps.step("Finding the cause, and trying remedies")
+    return dataclasses.replace(
+        _verdict([Findings(tally.checker, result) for result in tally.worst], casts, target),
+        samples=tally.count,
+        failed_samples=tally.failed,
+        runner=name_of_runner(run_file),
+        runner_on_cpu=ops_left_to_the_cpu(run_file),
+        not_simulated=tally.not_simulated,
+        unsimulated_target=None if target else _target_that_rounds_more(graph),
     )
 
-    worst: list[SampleResult] = []
-    count = failed = 0
-    with file_of(onnx_program, graph) if runner else contextlib.nullcontext("") as path:
-        for case in read_cases(model, given, is_lowered):
-            steps.step(
-                f"Running {case.name} in eager, in high precision and with true half rounding"
-            )
-            try:
-                result = checker.check(case)
-            except RunError as error:
-                crash = Rejection("crash", error.node, f"On {case.name}: {error.reason}")
-                return _rejected(crash, graph, target)
-            if runner:
-                result = with_runner(result, checker, UsersBackend(runner, path, graph.graph))
-            count, failed = count + 1, failed + (not result.ok)
-            worst = sorted([*worst, result], key=lambda result: result.badness, reverse=True)
-            del worst[max(1, min(failed, _KEPT_FAILURES)) :]
-    if not worst:
-        raise InputError("verify got no samples. Give at least one, or a fresh iterator.")
-    if failed:
-        steps.step("Finding the cause, and trying remedies")
-    verdict = _verdict([Findings(checker, result) for result in worst], casts, target)
-    return dataclasses.replace(verdict, samples=count, failed_samples=failed)
+
+def _target_that_rounds_more(graph: ir.Model) -> str | None:
+    """That which the graph was exported for, if it keeps some of the graph's sums in half."""
+    if (name := graph.metadata_props.get(TARGET_KEY)) not in TARGETS:
+        return None
+    backend = backend_for(Target(name), opset_of(graph))
+    return name if any(map(backend.terms_per_rounding, graph.graph.all_nodes())) else None
 
 
 def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: Any) -> None:
@@ -117,12 +133,9 @@ def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: A
         )
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}.")
-    for name, function, form in (
-        ("metric", metric, "got, want"),
-        ("runner", runner, "path, feeds"),
-    ):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name}= takes a function of ({form}), not {function!r}.")
+    if metric is not None and not callable(metric):
+        raise TypeError(f"metric= takes a function of (got, want), not {metric!r}.")
+    check_runner(runner)
 
 
 def _given_samples(model: Any, args: Any, kwargs: Any, samples: Any) -> Iterator[tuple[str, Any]]:

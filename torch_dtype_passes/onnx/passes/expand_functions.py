@@ -13,10 +13,21 @@ from onnx_ir.passes import common
 
 from ...reasons import REASON_KEY
 from ..backend import Backend
-from ..graphs import bodies, drop_unused_outputs, is_op
+from ..graphs import (
+    HALVES,
+    DataType,
+    bodies,
+    cast_before,
+    cast_result,
+    drop_unused_outputs,
+    is_op,
+    operand,
+)
 from ..signatures import signature_of
 
 _DOMAIN = "pkg.torch_dtype_passes.expanded"
+# Their definitions add 1 to a small number or take it away, and in half little would be left.
+_CANCELS = ("Elu", "Gelu", "LogSoftmax", "Selu", "Softplus")
 
 
 class ExpandFunctions(ir.passes.InPlacePass):
@@ -28,9 +39,15 @@ class ExpandFunctions(ir.passes.InPlacePass):
         count = 0
         for node in list(model.graph.all_nodes()):
             signature = signature_of(node, self._backend.opset)
-            if signature is None or is_op(node, "CastLike") or not self._backend.lacks(signature):
+            if signature is None or is_op(node, "CastLike"):
+                continue
+            if not (self._backend.lacks(signature) or is_op(node, *self._backend.written_out)):
                 continue
             if function := _definition(node, signature.schema, self._backend.opset):
+                if is_op(node, *_CANCELS) and operand(node).dtype in HALVES:
+                    wide = cast_before(node, operand(node), DataType.FLOAT, "target")
+                    node.replace_input_with(0, wide)
+                    cast_result(node.outputs[0], DataType.FLOAT, "target")
                 count += 1
                 function.domain = node.domain = _DOMAIN
                 function.overload = node.overload = str(count)

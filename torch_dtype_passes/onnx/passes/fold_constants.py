@@ -32,7 +32,8 @@ class FoldConstants(ir.passes.InPlacePass):
 
 def _may_fold(node: ir.Node) -> bool | None:
     """False to forbid folding a node whose inputs are constants; None to leave it to onnxscript."""
-    if node.metadata_props.get(REASON_KEY) in ("opmath", "safety") and is_weight(operand(node)):
+    is_ours = node.metadata_props.get(REASON_KEY) in ("opmath", "safety", "precision")
+    if is_ours and is_weight(operand(node)) and operand(node).dtype in HALVES:
         return False  # The file would hold the weight in float32.
     if is_op(node, "Bernoulli", "Dropout"):
         return False  # Every run would draw the same.

@@ -9,6 +9,8 @@ integer arithmetic wraps at each op, and a step function such as ``y > 1`` reads
 An op is left to a GPU backend's CPU fallback, and marked, only if no cast or rewrite avoids that.
 """
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from ...errors import DtypeError
@@ -29,18 +31,20 @@ from ..graphs import (
 )
 from ..identities import apply_rewrite, reduce_bools, rewrite_for
 from ..metadata import origin_of
-from ..proofs import shape_arithmetic, sums_safely_in_half
+from ..proofs import shape_arithmetic
 from ..signatures import Binding, Signature, signature_of
 from ..wide_regions import WideRegions
 from ..widening import find_narrowing, find_widening
 
 
 class Legalize(ir.passes.InPlacePass):
-    """With ``advise``, it logs the opsets that would need fewer casts, or no CPU."""
+    """With ``advise``, it logs what the user could do better. Nodes ``as_is`` get no workaround."""
 
-    def __init__(self, backend: Backend, *, advise: bool = True) -> None:
+    def __init__(
+        self, backend: Backend, *, advise: bool = True, as_is: Collection[ir.Node] = ()
+    ) -> None:
         super().__init__()
-        self._backend, self._advise = backend, advise
+        self._backend, self._advise, self._as_is = backend, advise, as_is
 
     def requires(self, model: ir.Model) -> None:
         require_typed_casts(model)
@@ -52,7 +56,7 @@ class Legalize(ir.passes.InPlacePass):
         for graph in model.graphs():
             _widen_sequences(graph, backend)
             WideRegions(graph, planner.plan(graph), backend).apply()
-            for node in list(graph):
+            for node in [node for node in graph if node not in self._as_is]:
                 _work_around(node, backend.fallback if node in planner.on_cpu else backend)
         _mark_ops_on_the_cpu(model, backend)
         if self._advise:
@@ -94,7 +98,7 @@ class _Planner:
         if "Sequence" in node.op_type and (fallback or not backend.lacks(signature)):
             return own
         if backend.runs(node, signature, own):
-            return _with_float32_sum(node, signature, backend) or own
+            return _widened_if_wrong(node, signature, backend) or own
         if fallback and node in self.sizes and fallback.runs(node, signature, own):
             return own  # Sizes live on the CPU anyway.
         if is_op(node, "ReduceMax", "ReduceMin") and own["T"] == DataType.BOOL:
@@ -116,16 +120,12 @@ class _Planner:
         return narrowed
 
 
-def _with_float32_sum(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
-    binding, data = signature.binding(node), signature.outputs[0]
-    if node.op_type not in backend.narrow_kernels or binding.get(data) not in HALVES:
+def _widened_if_wrong(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
+    kernel, own = backend.narrow_kernel_of(node), signature.binding(node)
+    if kernel is None or not kernel.is_wrong:
         return None
-    binding[data] = DataType.FLOAT
-    return (
-        binding
-        if backend.runs(node, signature, binding) and not sums_safely_in_half(node)
-        else None
-    )
+    wide = {name: DataType.FLOAT if dtype in HALVES else dtype for name, dtype in own.items()}
+    return wide if backend.runs(node, signature, wide) else None
 
 
 def _work_around(node: ir.Node, backend: Backend | None) -> None:

@@ -4,12 +4,13 @@ import math
 
 import onnx_ir as ir
 
+from ...onnx.contractions import PRODUCTS, summed_axes, work_of
 from ...onnx.graphs import DataType, bodies, constant_of, is_op, operand, values_read
 from ...onnx.metadata import example_sizes, origin_of
 from ...origin import Origin
 from .kinds import Holds, Kind, Role
 from .onnx_kinds import OVERFLOW_INSIDE, POWERS, kind_of, name_in_table, role_of
-from .ops import Op, Size, View, count_of, summed_by_einsum
+from .ops import Op, Size, View, count_of
 
 _KEEP_THEIR_DTYPE = Kind.SIZE | Kind.CAST | Kind.CONTROL | Kind.RANGE | Kind.FILL
 _SIZED_BY_VALUES = "NonZero Compress Unique NonMaxSuppression Range".split()
@@ -80,19 +81,9 @@ class ModelView(View):
         return op
 
     def _describe_contraction(self, op: Op, node: ir.Node) -> None:
-        first, *others = shapes = [_shape_of(value) for value in node.inputs if value is not None]
-        if is_op(node, "Einsum"):
-            op.reduced = summed_by_einsum(node.attributes.get_string("equation", ""), shapes)
-        elif is_op(node, "Conv"):
-            op.reduced = others[0][1:]
-        elif op.kind is Kind.PRODUCT and not is_op(node, "ConvTranspose"):
-            op.reduced = first[-2:-1] if node.attributes.get_int("transA") else first[-1:]
-        if is_op(node, "ConvTranspose"):
-            op.work = count_of((*first, *others[0][1:]), self._examples)
-        elif op.kind is Kind.ATTENTION:
-            op.work = 2 * count_of((*first, *others[0][-2:-1]), self._examples)
-        else:
-            op.work = op.elements * count_of(op.reduced or first[-1:], self._examples)
+        op.work = work_of(node, self._examples)
+        if is_op(node, *PRODUCTS) and not is_op(node, "ConvTranspose"):
+            op.reduced = [_shape_of(v)[axis] for v, axis in summed_axes(node) if v.shape]
 
 
 def _shape_of(value: ir.Value) -> tuple[Size, ...]:

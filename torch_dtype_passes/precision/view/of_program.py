@@ -14,6 +14,7 @@ from ...compat.symbols import data_dependent_symbols, example_size
 from ...compat.trees import tree_leaves
 from ...fx.nodes import SYMBOLIC, arguments_of, op_of, origin_of, subgraphs, values_of
 from ...fx.program_draft import ProgramDraft
+from ...rules.einsum import summed_by_einsum
 from ...rules.lattice import INTEGERS
 from ...rules.plan import Plan, plan_call
 from ...rules.rule import Rule
@@ -21,7 +22,7 @@ from ...rules.schemas import with_defaults
 from ...rules.table import RULES
 from .aten_kinds import POWERS, kind_of, name_of, roles_of
 from .kinds import Holds, Kind, Role
-from .ops import Op, Size, View, count_of, summed_by_einsum
+from .ops import Op, Size, View, count_of
 
 
 class ProgramView(View):
@@ -129,7 +130,7 @@ class ProgramView(View):
             op.work = count(*first, *others[0][1:])
         else:
             if op.name == "einsum":
-                op.reduced = summed_by_einsum(values["equation"], shapes)
+                op.reduced = [shapes[i][n] for i, n in summed_by_einsum(values["equation"], shapes)]
             elif op.name == "tensordot":
                 op.reduced = [first[dim] for dim in values["dims_self"]]
             else:

@@ -92,6 +92,15 @@ class Op:
     def weights(self) -> list["Op"]:
         return [] if self.is_stored else [op for op in self.inputs if op.is_stored]
 
+    @property
+    def learned_tables(self) -> list["Op"]:
+        """Its weights that make up the size of a file: not its bias, and no fixed table."""
+        return [
+            op
+            for op in self.weights
+            if op.source.kind is Kind.PARAMETER and len(op.shape) > 1 and op.is_float
+        ]
+
     @functools.cached_property
     def is_layer(self) -> bool:
         """Whether it is a matmul, a convolution or a table lookup: what lowering is for."""
@@ -155,20 +164,6 @@ def reachable(starts: Iterable[Op], steps: Callable[[Op], Iterable[Op]]) -> list
                 found[op] = None
                 pending.append(op)
     return list(found)
-
-
-def summed_by_einsum(equation: str, shapes: Sequence[Sequence[Size]]) -> list[Size]:
-    terms, arrow, result = equation.replace(" ", "").partition("->")
-    sizes: dict[str, Size] = {}
-    for term, shape in zip(terms.split(","), shapes, strict=True):
-        before, _, after = term.partition("...")
-        pairs = (*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False))
-        sizes |= {letter: size for letter, size in pairs if size != 1}
-    return [
-        size
-        for letter, size in sizes.items()
-        if (letter not in result if arrow else terms.count(letter) > 1)
-    ]
 
 
 def count_of(sizes: Iterable[Size], examples: Mapping[str, int]) -> int:

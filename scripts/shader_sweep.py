@@ -1,0 +1,136 @@
+"""python -m scripts.shader_sweep [OP ...]: each half op on WebGPU's real shaders.
+
+Each case runs over every kind of values and every length: as it is, in our model of the shader,
+and as the target writes it. The reference is eager in float64.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import logging
+import math
+import sys
+
+import onnx_ir as ir
+import torch
+
+import torch_dtype_passes as tdp
+from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
+from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.backends.target import backend_for
+from torch_dtype_passes.onnx.contractions import PRODUCTS
+from torch_dtype_passes.reports.base import render_tables
+
+from .shader_cases import CASES, VALUES
+
+WEBGPU = "onnxruntime-webgpu"
+ONE_ROUNDING = 2**-10
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """One sample. ``of_inputs`` is how far the rounding of its inputs alone moves the result."""
+
+    values: str
+    inputs: list
+    reference: torch.Tensor
+    of_eager: float
+    of_inputs: float
+
+    @property
+    def limit(self):
+        """That of `verify`."""
+        return 3 * self.of_eager + ONE_ROUNDING if self.reference.is_floating_point() else 0
+
+    @property
+    def wrong_from(self):
+        """No kernel is to blame for an error that its half inputs have already."""
+        return self.limit + 3 * self.of_inputs
+
+
+def error(got, reference):
+    """Relative, over the elements that half can hold. For integers, the share that differ."""
+    if got.shape != reference.shape:
+        return math.inf
+    if not reference.is_floating_point():
+        return (got != reference).float().mean().item()
+    fits = reference.abs() < 65000
+    distance = (got.double() - reference)[fits].norm().nan_to_num(math.inf, math.inf)
+    return (distance / reference[fits].norm().clamp(min=1e-30)).item()
+
+
+def samples(case, n):
+    for values in VALUES:
+        unrounded = case.inputs(values, n)
+        inputs = [x.half() for x in unrounded]
+        reference = case.eager(*(x.double() for x in inputs))
+        moved = error(case.eager(*unrounded), reference) if reference.is_floating_point() else 0
+        yield Expected(values, inputs, reference, error(case.eager(*inputs), reference), moved)
+
+
+def on_shaders(process, proto, expected):
+    """The error for each sample. None if the provider fails."""
+    with contextlib.suppress(BackendError):
+        process.open(proto.SerializeToString())
+        feeds = (dict(zip("abcde", (x.numpy() for x in e.inputs), strict=False)) for e in expected)
+        results = [torch.from_numpy(process.run(given)[0]) for given in feeds]
+        return [error(got, e.reference) for got, e in zip(results, expected, strict=True)]
+    return None
+
+
+def simulated(proto, expected):
+    model = ir.from_proto(proto)
+    runner = StrictRunner(model, backend_for(tdp.Target(WEBGPU), model.opset_imports[""]))
+    return [error(runner(*e.inputs)[0], e.reference) for e in expected]
+
+
+def is_foreseen(real, model, expected):
+    """Either way: `verify` fails what is wrong, and passes what is well within its limit."""
+    if real > 2 * expected.limit:
+        return model > expected.limit
+    return model <= 2 * expected.limit or real > expected.limit
+
+
+def faults_of(process, case, n, errors):
+    """What is silently wrong at one length. Adds the errors of each sample to ``errors``."""
+    proto, expected = case.model(n), list(samples(case, n))
+    legal = tdp.legalize(proto, WEBGPU).model_proto
+    is_same = [node.op_type for node in legal.graph.node] == [n.op_type for n in proto.graph.node]
+    real = on_shaders(process, proto, expected)
+    written = real if is_same else on_shaders(process, legal, expected)
+    if written is None:
+        yield f"length {n}: the target's graph does not run"
+        return
+    model = real and simulated(proto, expected)
+    for i, sample in enumerate(expected):
+        where = f"length {n}, {sample.values} values"
+        errors.append((real[i], model[i], written[i]) if real else (math.nan, math.nan, written[i]))
+        if real and not is_foreseen(real[i], model[i], sample):
+            yield f"{where}: {real[i]:.2g} on the shaders, {model[i]:.2g} in the model"
+        # A product stays in half unless a position is at stake, so its error must be foreseen.
+        excuse = 2 * model[i] if case.op in PRODUCTS and is_same else 0
+        if written[i] > max(sample.wrong_from, excuse):
+            yield f"{where}: the target's graph is {written[i]:.2g} off"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*")
+    chosen = parser.parse_args().ops
+    logging.disable(logging.WARNING)
+    faults, errors = [], collections.defaultdict(list)
+    with BackendProcess(WEBGPU) as process:
+        for case in (case for case in CASES if case.op in chosen or not chosen):
+            for n in case.lengths:
+                found = faults_of(process, case, n, errors[case.op])
+                faults += [f"{case.call:.60} at {case.shapes}, {fault}" for fault in found]
+    rows = [(op, *map(max, zip(*runs, strict=True))) for op, runs in sorted(errors.items()) if runs]
+    print(render_tables((("op", "worst as it is", "in the model", "for the target"), rows)))
+    count = sum(map(len, errors.values()))
+    print(*faults, f"{len(faults)} faults in {count} runs of {len(errors)} ops", sep="\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

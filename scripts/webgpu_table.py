@@ -1,0 +1,103 @@
+"""python -m scripts.webgpu_table, inside `. .vulkan/env`. It takes minutes, and no GPU.
+
+It reads the provider's kernels, and runs them to find those that are wrong or fail.
+"""
+
+import contextlib
+import importlib.metadata
+import itertools
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import onnxruntime_ep_webgpu as plugin
+from rich.progress import track
+
+from torch_dtype_passes.backends.onnxruntime_webgpu import FORMS, form_of
+from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
+from torch_dtype_passes.onnx.contractions import PRODUCTS
+
+from .onnxruntime_tables import as_kernel
+from .shader_cases import CASES
+from .shader_sweep import WEBGPU, on_shaders, samples
+from .table_files import write_table
+
+# A float32 example of each form: the shape of x, and a graph from it to y.
+EXAMPLES = {
+    ("BatchNormalization", "in training"): (
+        [2, 1, 3],
+        "y, m, v = BatchNormalization<training_mode=1>(x, one, one, one, one)",
+    ),
+    ("ConvTranspose", "in three dimensions"): ([1, 1, 2, 2, 2], "y = ConvTranspose(x, x)"),
+    ("Conv", "in three dimensions"): ([1, 1, 2, 2, 2], "y = Conv(x, x)"),
+    ("GridSample", "in three dimensions"): ([1, 2, 2, 2, 3], "y = GridSample(x, x)"),
+    ("MaxPool", "with indices"): ([1, 1, 4, 4], "z, y = MaxPool<kernel_shape=[2, 2]>(x)"),
+    ("Pad", "that wraps and crops"): ([5], 'y = Pad<mode="wrap">(x, pads)'),
+    ("Resize", "with antialiasing"): (
+        [1, 1, 4, 8],
+        'y = Resize<mode="linear", antialias=1>(x, "", halved)',
+    ),
+    ("Where", "of bools that broadcast"): (
+        [3, 4],
+        "a = Less(x, one) b = Less(halved, one) y = Where(a, b, a)",
+    ),
+}
+CONSTANTS = "<float[1] one = {1}, int64[2] pads = {-2, 2}, float[4] halved = {1, 1, 0.5, 0.5}>"
+
+
+def kernels():
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    registry = onnxruntime.capi.onnxruntime_pybind11_state.get_registered_ep_kernel_defs
+    found = (kernel for kernel in registry(plugin.get_ep_name()) if kernel.domain == "")
+    return [as_kernel(k.op_name, k.version_range, k.type_constraints) for k in found]
+
+
+def half_faults(process):
+    """The ops that are wrong where eager is right, and the forms that fail in half."""
+    wrong, failing = set(), set()
+    for case in track(CASES, "Running each op"):
+        for n in case.lengths:
+            proto, expected = case.model(n), list(samples(case, n))
+            errors = on_shaders(process, proto, expected)
+            if errors is None:
+                failing.add(form_of(ir.from_proto(proto).graph[-1]))
+            # The error of a product's long sum is a matter of tolerance, and is foreseen.
+            for error, sample in zip(errors or (), expected, strict=False):
+                is_excused = case.op in PRODUCTS and (error < 0.5 or sample.values != "ordinary")
+                if error > sample.wrong_from and not is_excused:
+                    wrong.add(case.op)
+    return sorted(wrong), sorted(failing)
+
+
+def agrees(process, cpu, shape, nodes):
+    text = f"g (float{shape} x) => (y) {CONSTANTS} {{ {nodes} }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 19]> {text}')
+    feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+    cpu.open(model.SerializeToString())
+    (want,) = cpu.run(feeds)
+    with contextlib.suppress(BackendError):
+        process.open(model.SerializeToString())
+        return np.allclose(process.run(feeds)[0], want, atol=1e-5)
+    return False
+
+
+def split_of(count):
+    return [
+        count
+    ], f"{''.join(f'z{i}, ' for i in range(1, count))}y = Split<num_outputs={count}>(x)"
+
+
+def main():
+    with BackendProcess(WEBGPU) as process, BackendProcess("onnxruntime-cpu") as cpu:
+        refused = [form for form in FORMS if not agrees(process, cpu, *EXAMPLES[form])]
+        too_many = next(n for n in itertools.count(2) if not agrees(process, cpu, *split_of(n)))
+        wrong, failing = half_faults(process)
+    found = {"wrong_in_half": wrong, "fail_in_half": failing, "refused": refused}
+    found["most_split_results"] = too_many - 1
+    version = f"onnxruntime-ep-webgpu {importlib.metadata.version('onnxruntime-ep-webgpu')}"
+    write_table(WEBGPU, version, kernels(), found)
+
+
+if __name__ == "__main__":
+    main()

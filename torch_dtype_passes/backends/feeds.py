@@ -1,0 +1,38 @@
+"""The inputs that a graph must be given, and whether the given ones fit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ..errors import InputError
+from ..onnx.graphs import TO_ONNX, TO_TORCH, name_of
+
+
+def fed_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def fitted(inputs: Sequence[ir.Value], given: Sequence[Any]) -> list[torch.Tensor]:
+    """Tensors for tensors and numbers. Raises if one does not fit its input."""
+    if len(given) != len(inputs):
+        names = [value.name for value in inputs]
+        raise InputError(f"The ONNX graph takes {len(names)} inputs {names}, but got {len(given)}.")
+    return list(map(_fitted, inputs, given))
+
+
+def _fitted(value: ir.Value, given: Any) -> torch.Tensor:
+    feed = given if torch.is_tensor(given) else torch.tensor(given, dtype=TO_TORCH[value.dtype])
+    feed = torch.view_as_real(feed.resolve_conj()) if feed.is_complex() else feed
+    dtype, shape = TO_ONNX[feed.dtype], list(feed.shape)
+    sizes = shape if value.shape is None else list(value.shape)
+    fits = len(sizes) == len(shape) and all(
+        not isinstance(size, int) or size == n for size, n in zip(sizes, shape, strict=True)
+    )
+    if dtype != value.dtype or not fits:
+        raise InputError(
+            f"The ONNX input {value.name!r} is {name_of(value.dtype)}{value.shape or []}, "
+            f"but got {name_of(dtype)}{shape}. Give inputs like those it was exported with."
+        )
+    return feed

@@ -1,0 +1,173 @@
+"""Writes a kernel out as the steps that it rounds after, for the strict runner."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..onnx.backend import Backend
+from ..onnx.contractions import PRODUCTS, summed_axes
+from ..onnx.graphs import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
+from ..onnx.identities import Builder, apply_rewrite
+from .half_sums import Order, Sum, kept_in_half
+
+# Keys in a node's meta.
+STANDS_FOR = "stands_for"  # The op of the user's graph that it is a step of.
+IS_INNER = "is_inner"  # A step whose result no report shows.
+
+
+class Steps(Builder):
+    """Its own ops are in the node's dtype, and so round. Those of ``wide`` and ``whole`` do not."""
+
+    def __init__(self, node: ir.Node, model: ir.Model) -> None:
+        super().__init__(node)
+        self.model, self.opset, self.shown = model, opset_of(model), list[ir.Value]()
+        self.wide = functools.partial(self._in, DataType.FLOAT)
+        self.whole = functools.partial(self._in, DataType.INT64)
+
+    def _in(self, dtype: DataType, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
+        builder = Builder(self.node, dtype)
+        builder.emitted = self.emitted
+        return builder(op_type, *operands, **attributes)
+
+    def cast(self, value: ir.Value, dtype: DataType) -> ir.Value:
+        return self("Cast", value, to=int(dtype), to_dtype=dtype)
+
+    def up(self, value: ir.Value) -> ir.Value:
+        return self.cast(value, DataType.FLOAT)
+
+    def down(self, value: ir.Value) -> ir.Value:
+        return self.cast(value, self.dtype)
+
+    def show(self, value: ir.Value) -> ir.Value:
+        """For a step that may overflow where the result would not."""
+        self.shown.append(value)
+        return value
+
+    def reduce(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """Keeps the axes, and takes them as the opset does."""
+        assert x.dtype is not None
+        if self.opset < (13 if op_type == "ReduceSum" else 18):
+            return self._in(x.dtype, op_type, x, axes=list(axes))
+        return self._in(x.dtype, op_type, x, self.constant(list(axes), DataType.INT64))
+
+    def sum_as_the_node(self, x: ir.Value) -> ir.Value:
+        """Over the axes that the node reduces."""
+        assert x.dtype is not None
+        options, axes = self.options, [*filter(None, self.node.inputs[1:])]
+        if "axes" in options and self.opset >= 13:  # ReduceSum took them as an input sooner.
+            axes = [self.constant(options.pop("axes"), DataType.INT64)]
+        return self._in(x.dtype, "ReduceSum", x, *axes, **options)
+
+    def terms_in_each(self, x: ir.Value, total: ir.Value) -> ir.Value:
+        terms, sums = (self.up(self.whole("Size", v)) for v in (x, total))
+        return self.wide("Div", terms, self.wide("Max", sums, 1))
+
+    def size(self, x: ir.Value, axis: int) -> ir.Value | int:
+        known = x.shape[axis] if x.shape else None
+        if isinstance(known, int):
+            return known
+        return self.up(self.whole("Gather", self.whole("Shape", x), axis))
+
+    def product(self, *factors: ir.Value | float) -> Any:
+        """In float32. What is known now is multiplied now."""
+        known: Any = math.prod(x for x in factors if not isinstance(x, ir.Value))
+        others = (x for x in factors if isinstance(x, ir.Value))
+        return functools.reduce(functools.partial(self.wide, "Mul"), others, known)
+
+    def by_channel(self, vector: ir.Value, like: ir.Value) -> ir.Value:
+        """Shaped to broadcast along the second axis of a tensor with the rank of ``like``."""
+        rank = self.whole("Shape", self.whole("Shape", like))
+        ones = self.whole("Expand", [1], self.whole("Sub", rank, 2))
+        return self("Reshape", vector, self.whole("Concat", [-1], ones, axis=0))
+
+    def density(self, x: ir.Value) -> ir.Value | float:
+        """The share of its elements that are not zero. Adding a zero rounds nothing."""
+        if (tensor := constant_of(x)) is not None:
+            return np.count_nonzero(tensor.numpy().view("u2") << 1) / max(tensor.size, 1)
+        count = self.wide("ReduceL1", self.wide("Sign", self.up(x)), keepdims=0)
+        return self.wide("Div", count, self.wide("Max", self.up(self.whole("Size", x)), 1))
+
+    def in_half(self, exact: Sum, order: Order) -> ir.Value:
+        """As the call of a function, since onnxruntime inlines its forty ops faster than we do."""
+        function = _half_sum_function(order, exact.is_short(order), self.dtype, self.opset)
+        self.model.functions[function.identifier()] = function
+        self.model.opset_imports[function.domain] = 1
+        result = self.wide(function.name, exact.total, exact.squares, exact.terms)
+        self.emitted[-1].domain = function.domain
+        return self.show(self.down(result))
+
+    def half_sum(
+        self, x: ir.Value, order: Order, add: Callable[[ir.Value], ir.Value] | None = None
+    ) -> ir.Value:
+        """``add`` sums a float32 tensor, by default as the node does."""
+        add, wide = add or self.sum_as_the_node, self.up(x)
+        total, squares = add(wide), add(self.wide("Mul", wide, wide))
+        terms = self.wide("Mul", self.terms_in_each(x, total), self.density(x))
+        return self.in_half(Sum(total, squares, terms), order)
+
+
+@functools.cache
+def _half_sum_function(order: Order, is_short: bool, half: DataType, opset: int) -> ir.Function:
+    tape, inputs = ir.tape.Tape(), [ir.val(name) for name in ("total", "squares", "terms")]
+
+    def constant(number: float) -> ir.Value:
+        return tape.op("Constant", [], {"value": ir.tensor(np.array(number, np.float32))})
+
+    def op(op_type: str, *operands: Any) -> ir.Value:
+        return tape.op(op_type, [x if isinstance(x, ir.Value) else constant(x) for x in operands])
+
+    total, squares, terms = inputs
+    exact = Sum(total, squares, terms, 0 if is_short else math.inf)
+    result = kept_in_half(op, exact, order, TO_TORCH[half])
+    graph = ir.Graph(inputs, [result], nodes=tape.nodes, opset_imports={"": opset})
+    name = f"sum_{half.name}_{order.lanes}_{order.block}_{'short' if is_short else 'long'}"
+    return ir.Function("torch_dtype_passes", name, graph=graph, attributes=[])
+
+
+def write_out_narrow_kernels(model: ir.Model, backend: Backend) -> bool:
+    """Returns whether there were any."""
+    for node in list(model.graph.all_nodes()):
+        if kernel := backend.narrow_kernel_of(node):
+            _write_out(node, kernel.steps, model)
+    for node in list(model.graph.all_nodes()):
+        if is_op(node, *PRODUCTS) and (block := backend.terms_per_rounding(node)):
+            _write_out(node, functools.partial(_product, Order(block=block)), model)
+    return any(STANDS_FOR in node.meta for node in model.graph.all_nodes())
+
+
+def _write_out(node: ir.Node, steps: Callable[..., ir.Value], model: ir.Model) -> None:
+    builder = Steps(node, model)
+    *inner, last = apply_rewrite(node, steps, builder)
+    for part in inner:
+        part.meta[IS_INNER] = not any(part.outputs[0] is value for value in builder.shown)
+    for part in (*inner, last):
+        part.meta[STANDS_FOR] = node.meta.get(STANDS_FOR, node.op_type)
+
+
+def _product(order: Order, op: Steps, *operands: ir.Value | None) -> ir.Value:
+    node, options = op.node, op.options
+    given = [value for value in operands if value is not None]
+    factors, bias = (given, []) if is_op(node, "Einsum") else (given[:2], given[2:])
+    alpha, beta = (options.pop(name, 1.0) for name in ("alpha", "beta"))
+    nothing = [0] * is_op(node, "Gemm")  # Before opset 11 it needs something to add.
+    wide = list(map(op.up, factors))
+    total = op.wide(node.op_type, *wide, *nothing, **options)
+    squares = op.wide(node.op_type, *(op.wide("Mul", x, x) for x in wide), *nothing, **options)
+
+    most: float = 1.0
+    if is_op(node, "ConvTranspose"):
+        most /= options.get("group", 1) * math.prod(options.get("strides", ()))
+    sizes = [op.size(value, axis) for value, axis in summed_axes(node)]
+    terms = op.product(most, *sizes, *map(op.density, factors))
+    most *= math.prod(math.inf if isinstance(size, ir.Value) else size for size in sizes)
+
+    result = op.in_half(Sum(total, squares, terms, most), order)
+    result = result if alpha == 1 else op("Mul", result, alpha)
+    for added in bias:
+        added = added if is_op(node, "Gemm") else op.by_channel(added, operand(node, 1))
+        result = op("Add", result, added if beta == 1 else op("Mul", added, beta))
+    return result

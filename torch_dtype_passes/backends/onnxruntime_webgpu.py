@@ -1,0 +1,100 @@
+"""onnxruntime's WebGPU provider, from a table of what it did. The target needs no Vulkan."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
+import onnx_ir as ir
+
+from ..onnx.backend import Backend, NarrowKernel
+from ..onnx.graphs import DataType, is_op, operand
+from ..onnx.identities import subtract_the_maximum
+from ..onnx.signatures import Binding, Signature
+from . import webgpu_workarounds
+from .kernels import kernel_table
+from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
+from .portable import Portable
+from .webgpu_shaders import LAST_WHOLE, STEPS
+
+
+def _rank(node: ir.Node) -> int:
+    return len(operand(node).shape or ())
+
+
+# Forms that load and may then fail. The table says which do.
+FORMS: Mapping[tuple[str, str], Callable[[ir.Node], bool]] = {
+    ("BatchNormalization", "in training"): lambda node: len(node.outputs) > 1,
+    ("ConvTranspose", "in three dimensions"): lambda node: _rank(node) > 4,
+    ("Conv", "in three dimensions"): lambda node: _rank(node) > 4,
+    ("GridSample", "in three dimensions"): lambda node: _rank(node) > 4,
+    ("MaxPool", "with indices"): lambda node: len(node.outputs) > 1,
+    ("Pad", "that wraps and crops"): lambda node: (
+        node.attributes.get_string("mode") == "wrap" and webgpu_workarounds.has_negative_pads(node)
+    ),
+    ("Resize", "with antialiasing"): lambda node: bool(node.attributes.get_int("antialias")),
+    ("Where", "of bools that broadcast"): webgpu_workarounds.broadcasts_bools,
+}
+
+
+def form_of(node: ir.Node) -> str:
+    """As the table names it: the op, and its mode if it has one."""
+    return f"{node.op_type} {node.attributes.get_string('mode', '')}".strip()
+
+
+def _has_long_axes(node: ir.Node) -> bool:
+    result, weight = node.outputs[0].shape, operand(node, 1).shape
+    sizes = [*(result[2:] if result else [None]), *(weight[2:] if weight else ())]
+    longest = [size for size in sizes if isinstance(size, int)]
+    return len(longest) < len(sizes) or max(longest) + min(longest) > LAST_WHOLE
+
+
+class OnnxruntimeWebGpu(Backend):
+    name = "onnxruntime-webgpu"
+    workarounds = MappingProxyType(
+        {
+            **Portable.workarounds,
+            "And": webgpu_workarounds.broadcast_in_int32,
+            "BatchNormalization": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
+            "MaxPool": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
+            "ReduceLogSumExp": subtract_the_maximum,
+            "Split": webgpu_workarounds.split_in_stages,
+            "Where": webgpu_workarounds.broadcast_in_int32,
+        }
+    )
+    half_sums = MappingProxyType(
+        {"MatMul": 1, "Gemm": 1, "Linear": 4, "Einsum": 1, "Conv": 1, "ConvTranspose": 1}
+    )
+    falls_back_on = TabulatedOnnxruntimeCpu
+
+    def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
+        table = kernel_table(self.name)
+        fails = (
+            DataType.FLOAT16 in binding.values() and form_of(node) in table.found["fail_in_half"]
+        )
+        return is_op(node, "Constant") or (table.has_kernel(signature, binding) and not fails)
+
+    def lacks(self, signature: Signature) -> bool:
+        return not kernel_table(self.name).of(signature)
+
+    def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
+        if not is_op(node, *STEPS) or len(node.outputs) > 1:
+            return None
+        if is_op(node, "ReduceLogSumExp") and operand(node).dtype == DataType.FLOAT:
+            return NarrowKernel(lambda op, x, *_: op("Log", op.sum_as_the_node(op("Exp", x))))
+        if operand(node).dtype != DataType.FLOAT16 or not self.runs_as_it_is(node):
+            return None
+        if is_op(node, "ConvTranspose") and not _has_long_axes(node):
+            return None
+        if is_op(node, "InstanceNormalization") and not _rank(node):
+            return None
+        is_wrong = node.op_type in kernel_table(self.name).found["wrong_in_half"]
+        return NarrowKernel(STEPS[node.op_type], is_wrong)
+
+    def objection(self, node: ir.Node) -> str | None:
+        found = kernel_table(self.name).found
+        forms = (form for op, form in map(tuple, found["refused"]) if op == node.op_type)
+        problem = next((form for form in forms if FORMS[node.op_type, form](node)), None)
+        if is_op(node, "Split") and len(node.outputs) > found["most_split_results"]:
+            problem = f"with more than {found['most_split_results']} results"
+        if form_of(node) in found["fail_in_half"] and operand(node).dtype == DataType.FLOAT16:
+            return "in float16"
+        return problem if problem and self.runs_as_it_is(node) else None

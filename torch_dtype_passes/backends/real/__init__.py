@@ -1,0 +1,1 @@
+"""Real backends by name, each in a process of its own."""

@@ -1,0 +1,112 @@
+"""For the nodes that onnxruntime's WebGPU provider accepts, and then gets wrong or fails on."""
+
+import itertools
+import math
+
+import onnx_ir as ir
+
+from ..onnx.graphs import (
+    DataType,
+    cast_before,
+    cast_result,
+    constant_of,
+    drop_unused_outputs,
+    is_used,
+    operand,
+    values_read,
+)
+from ..onnx.identities import Builder
+
+# WebGPU promises a shader 8 buffers, and one of them is the input. A device may have more.
+_MOST_RESULTS = 7
+
+
+def broadcasts_bools(node: ir.Node) -> bool:
+    first, *others = (value.shape for value in values_read(node))
+    may_differ = first is None or first.has_unknown_dim() or any(s != first for s in others)
+    return may_differ and node.outputs[0].dtype == DataType.BOOL
+
+
+def broadcast_in_int32(node: ir.Node) -> None:
+    """A Where of bools fails if it broadcasts. Two such Ands can get the same compiled shader."""
+    if broadcasts_bools(node):
+        for position in range(int(node.op_type == "Where"), len(node.inputs)):
+            number = cast_before(node, operand(node, position), DataType.INT32, "target")
+            node.replace_input_with(position, number)
+        node.op_type = "Mul" if node.op_type == "And" else node.op_type
+        cast_result(node.outputs[0], DataType.INT32, "target")
+
+
+def split_in_stages(split: ir.Node) -> None:
+    """Into a few groups of results, and each group again."""
+    if len(split.outputs) <= _MOST_RESULTS:
+        return
+    op, count = Builder(split, DataType.INT64), len(split.outputs)
+    axis, sizes = split.attributes.get_int("axis", 0), _sizes_of_parts(op)
+    in_each = math.ceil(count / _MOST_RESULTS)
+    bounds = list(itertools.pairwise([*range(0, count, in_each), count]))
+    parts, totals = _grouped(op, sizes, bounds)
+
+    def new_split(x: ir.Value, lengths: ir.Value, results: int) -> ir.Node:
+        node = ir.node("Split", [x, lengths], {"axis": axis}, num_outputs=results)
+        node.metadata_props.update(split.metadata_props)
+        for value in node.outputs:
+            value.type = x.type
+        split.prepend(node)
+        return node
+
+    groups = new_split(operand(split), totals, len(bounds)).outputs
+    counts = (end - start for start, end in bounds)
+    stages = list(map(new_split, groups, parts, counts))
+    results = [value for stage in stages for value in stage.outputs]
+    assert split.graph is not None
+    ir.convenience.replace_nodes_and_values(split.graph, split, [split], [], split.outputs, results)
+    for stage in stages:
+        split_in_stages(stage)
+
+
+def _sizes_of_parts(op: Builder) -> ir.Value | list[int]:
+    split, count = op.node, len(op.node.outputs)
+    if given := split.attributes.get_ints("split"):
+        return list(given)
+    if len(split.inputs) > 1 and (sizes := split.inputs[1]) is not None:
+        return sizes if (known := constant_of(sizes)) is None else known.numpy().tolist()
+    x, axis = operand(split), split.attributes.get_int("axis", 0)
+    if x.shape is not None and isinstance(size := x.shape[axis], int):
+        usual = [math.ceil(size / count)] * (count - 1)
+        return [*usual, size - sum(usual)]
+    length = op("Gather", op("Shape", x), [axis])
+    each = op("Div", op("Add", length, count - 1), count)
+    last = op("Sub", length, op("Mul", each, count - 1))
+    return op("Concat", op("Expand", each, [count - 1]), last, axis=0)
+
+
+def _grouped(
+    op: Builder, sizes: ir.Value | list[int], bounds: list[tuple[int, int]]
+) -> tuple[list[ir.Value], ir.Value]:
+    """The sizes in each group, and the size of each group."""
+    if isinstance(sizes, list):
+        groups = [sizes[start:end] for start, end in bounds]
+        return list(map(op.constant, groups)), op.constant(list(map(sum, groups)))
+    parts = [op("Gather", sizes, list(range(*bound))) for bound in bounds]
+    return parts, op("Concat", *(op("ReduceSum", part) for part in parts), axis=0)
+
+
+def on_the_cpu_if_it_has_more_results(node: ir.Node) -> None:
+    """Its shader gives only the first. In float64 the provider leaves the node to the CPU."""
+    if node.op_type == "MaxPool":
+        drop_unused_outputs(node)
+    if len(node.outputs) == 1 or operand(node).dtype == DataType.DOUBLE:
+        return
+    for position, value in enumerate(node.inputs):
+        if value is not None:
+            node.replace_input_with(position, cast_before(node, value, DataType.DOUBLE, "target"))
+    for value in (value for value in node.outputs if value.dtype != DataType.INT64):
+        if is_used(value):
+            cast_result(value, DataType.DOUBLE, "target")
+        value.type = ir.TensorType(DataType.DOUBLE)
+
+
+def has_negative_pads(pad: ir.Node) -> bool:
+    pads = constant_of(pad.inputs[1]) if len(pad.inputs) > 1 and pad.inputs[1] else None
+    return pads is not None and bool((pads.numpy() < 0).any())

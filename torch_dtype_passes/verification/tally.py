@@ -1,0 +1,65 @@
+"""Checks one sample after another, in the simulation and on a runner, and keeps the worst."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from ..backends.strict_runner import RunError
+from ..errors import DtypeError
+from .cases import Case
+from .checking import Checker, SampleResult
+from .inspection import Rejection
+from .protocols import Runner
+from .real_backend import with_runner
+
+_KEPT_FAILURES = 8  # The remedy is tried on this many of the failing samples.
+
+
+class Tally:
+    """Where the simulation cannot run the graph, a runner judges it alone.
+
+    Attributes:
+        not_simulated: Why that was so, if it was.
+    """
+
+    def __init__(self, checker: Checker, runner: Runner | None) -> None:
+        self.checker, self._runner = checker, runner
+        self.worst: list[SampleResult] = []
+        self.count = self.failed = 0
+        self.not_simulated: str | None = None
+
+    def add(self, case: Case) -> Rejection | None:
+        """Returns what went wrong, if the graph gives no outputs."""
+        try:
+            result = self._check(case)
+        except RunError as error:
+            return Rejection("crash", error.node, f"On {case.name}: {error.reason}")
+        if self._runner:
+            result = with_runner(result, self.checker, self._runner)
+        self.count, self.failed = self.count + 1, self.failed + (not result.ok)
+        self.worst = sorted([*self.worst, result], key=lambda kept: kept.badness, reverse=True)
+        del self.worst[max(1, min(self.failed, _KEPT_FAILURES)) :]
+        return None
+
+    def _check(self, case: Case) -> SampleResult:
+        crash = None
+        if self.not_simulated is None:
+            try:
+                return self.checker.check(case)
+            except (DtypeError, ImportError) as error:
+                if self._runner is None:
+                    raise
+                crash = error if isinstance(error, RunError) else None
+                self.not_simulated = str(error).partition(". ")[0].rstrip(".")
+        alone = functools.partial(self._run_alone, crash)
+        self.checker = dataclasses.replace(self.checker, only_runner=alone)
+        return self.checker.check(case)
+
+    def _run_alone(self, crash: RunError | None, *inputs: Any) -> list[torch.Tensor]:
+        assert self._runner is not None
+        try:
+            return self._runner(*inputs)
+        except Exception as error:  # Whatever the backend raises is a finding about the graph.
+            raise crash or RunError(None, f"the runner fails: {error}") from error
