@@ -19,7 +19,7 @@ from rich.table import Table
 
 from ..warm_torch import cache_export_setup
 from . import calls
-from .judge import OUTCOMES, PATHS, TENSORRT_PATHS, evaluate, judge
+from .judge import OUTCOMES, PATHS, TENSORRT_PATHS, WEBGPU_PATHS, evaluate, judge
 
 
 def _prepare():
@@ -129,6 +129,7 @@ def main():
     parser.add_argument("--family", help="only this one of the families in calls.py, op by op")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--tensorrt", action="store_true", help="build engines, and not sessions")
+    parser.add_argument("--webgpu", action="store_true", help="run on WebGPU's real shaders")
     parser.add_argument("--routes", action="store_true", help="compare export with a retraced one")
     parser.add_argument("--no-drop-in", action="store_true")
     parser.add_argument("--no-stock", action="store_true", help="except where export fails")
@@ -140,7 +141,7 @@ def main():
     )
     options = parser.parse_args()
     left_out = {"drop-in": options.no_drop_in, "stock": options.no_stock}
-    paths = TENSORRT_PATHS if options.tensorrt else PATHS
+    paths = TENSORRT_PATHS if options.tensorrt else WEBGPU_PATHS if options.webgpu else PATHS
     paths = [path for path in paths if not left_out.get(path.split()[0])]
     paths += ["routes"] * options.routes
     draw = functools.partial(calls.draw, options.seed, family=options.family)

@@ -7,12 +7,14 @@ import onnx
 import torch
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.backends.real.process import BackendProcess
 from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.verification.real_backend import NamedRunner, RealRunner, file_of
 
 from . import routes
 from .call import FLOATS, HALVES
 
-TARGET = "onnxruntime-cpu"
+TARGET, WEBGPU = "onnxruntime-cpu", "onnxruntime-webgpu"
 OUTCOMES = {
     "right": "eager's dtypes, shapes and values",
     "refused": "a DtypeError that names the cause",
@@ -54,6 +56,18 @@ TENSORRT_PATHS = {
     "default on TensorRT": tdp.export,
     "tensorrt": functools.partial(tdp.export, target="tensorrt"),
 }
+# This one runs on the real shaders only.
+WEBGPU_PATHS = {WEBGPU: functools.partial(tdp.export, target=WEBGPU)}
+
+
+@functools.cache
+def _shaders():
+    return NamedRunner(BackendProcess(WEBGPU))
+
+
+def _on_shaders(program, inputs):
+    with file_of(program, program.model) as path:
+        return RealRunner(_shaders(), path, program.model.graph)(*inputs)
 
 
 def _run_eager(call):
@@ -126,14 +140,16 @@ def mismatch(got, want, precise, conditioning=0):
     return f"{int(wrong.sum())}/{wrong.numel()} differ: {examples}"
 
 
-def difference(call, program, *, plain=True):
+def difference(call, program, *, plain=True, on_shaders=False):
     """How the program's outputs differ from eager's, or None.
 
     A half graph runs with true half rounding, and with ``plain`` on onnxruntime as it is too.
     """
     eager = _run_eager(call)
     runs = [program(*call.copies())] if plain else []
-    if not plain or call.autocast or any(t.dtype in HALVES for t in (*call.tensors, *eager)):
+    if on_shaders:
+        runs.append(_on_shaders(program, call.copies()))
+    elif not plain or call.autocast or any(t.dtype in HALVES for t in (*call.tensors, *eager)):
         runs.append(StrictRunner(program.model)(*call.copies()))
     precise = _precise(call, eager)
     conditioning = _conditioning(call, precise)
@@ -152,7 +168,7 @@ def difference(call, program, *, plain=True):
             )
             if not is_exact and (detail := mismatch(*values)):
                 return detail
-    return call.resized and difference(call.resized, program, plain=plain)
+    return call.resized and difference(call.resized, program, plain=plain, on_shaders=on_shaders)
 
 
 def failure(error, outcome):
@@ -207,13 +223,13 @@ def judge(call, path):
             return _compare_routes(call)
         outcome = "export error"
         try:
-            program = (PATHS | TENSORRT_PATHS)[path](exported)
+            program = (PATHS | TENSORRT_PATHS | WEBGPU_PATHS)[path](exported)
             if path in TENSORRT_PATHS and (detail := _build_error(call, program)):
                 return "does not build", detail
             outcome = "invalid"
             onnx.checker.check_model(program.model_proto, full_check=True)
             outcome = "does not run"
-            detail = difference(call, program, plain=path in PATHS)
+            detail = difference(call, program, plain=path in PATHS, on_shaders=path == WEBGPU)
         except Exception as error:
             return failure(error, outcome)
     return ("silently wrong", detail) if detail else ("right", "")
