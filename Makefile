@@ -3,8 +3,9 @@ VENV ?= .venv
 # The release to develop on. `make test-versions` adds the oldest and the newest.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-transforms test-versions lint fuzz test-install docs
+.PHONY: demo test test-webgpu test-transforms test-versions lint fuzz test-install docs
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -18,7 +19,22 @@ demo: $(VENV)/.ready
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -ra
+
+# Mesa's software Vulkan runs WebGPU's real shaders without a GPU. Only its loader goes on the
+# library path, so that the folder's other libraries shadow nothing.
+.vulkan/env:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.vulkan/conda" --channel conda-forge \
+		mesa-lavapipe libvulkan-loader
+	ln -sf conda/lib/libvulkan.so.1 .vulkan/
+	printf 'export %s\n' \
+		'LD_LIBRARY_PATH="$(CURDIR)/.vulkan$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"' \
+		"VK_DRIVER_FILES='$$(ls "$(CURDIR)"/.vulkan/conda/share/vulkan/icd.d/lvp_icd.*.json)'" \
+		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1 LP_NUM_THREADS=1 > $@
+
+test-webgpu: $(VENV)/.ready .vulkan/env
+	$(BIN)/pip install --quiet --editable ".[webgpu]"
+	. .vulkan/env && $(PYTEST) tests/backends/real/test_shaders.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
