@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def simulation_of(model, target=WEBGPU):
 
 def both_errors(process, program, args, want):
     given = precision.as_taken(program.model, args)
-    simulated = relative_error(simulation_of(program.model)(*given)[0], want)
+    simulation = simulation_of(program.model)
+    draws = [relative_error(simulation(*given, draw=draw)[0], want) for draw in range(3)]
+    simulated = statistics.mean(draws)
     real = relative_error(on_shaders(process, program.model_proto, args), want)
     return simulated, real, f"{simulated / real:.2f}"
 

@@ -9,14 +9,15 @@ import onnxruntime
 from .table_files import write_table
 
 PROVIDERS = {"CUDAExecutionProvider": "onnxruntime-cuda", "CPUExecutionProvider": "onnxruntime-cpu"}
+DOMAINS = ("", "com.microsoft", "com.microsoft.nchwc")
 OPEN_ENDED = 2**31 - 1
 
 
-def as_kernel(op, versions, types):
-    first, last = versions
+def as_kernel(kernel):
+    op, (first, last) = f"{kernel.domain}.{kernel.op_name}".lstrip("."), kernel.version_range
     tensors = {
         name: {text[7:-1] for text in texts if text.startswith("tensor(")}
-        for name, texts in types.items()
+        for name, texts in kernel.type_constraints.items()
     }
     # A kernel without an end does not cover a schema that came after it.
     return op, first, first if last == OPEN_ENDED else last, tensors
@@ -25,11 +26,7 @@ def as_kernel(op, versions, types):
 def main():
     registry = onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
     for provider, name in PROVIDERS.items():
-        kernels = [
-            as_kernel(kernel.op_name, kernel.version_range, kernel.type_constraints)
-            for kernel in registry
-            if kernel.provider == provider and kernel.domain == ""
-        ]
+        kernels = [as_kernel(k) for k in registry if k.provider == provider and k.domain in DOMAINS]
         if kernels:
             write_table(name, f"onnxruntime {onnxruntime.__version__}", kernels)
             print(f"Wrote {len(kernels)} kernels of {provider}.")

@@ -114,6 +114,7 @@ Tanh""".split()
 _PAIRS = {"Add": torch.add, "Sub": torch.sub, "Mul": torch.mul, "Div": torch.div}
 _PAIRS |= {"Max": torch.maximum, "Min": torch.minimum, "Equal": torch.eq, "Less": torch.lt}
 _PAIRS |= {"Greater": torch.gt, "LessOrEqual": torch.le, "GreaterOrEqual": torch.ge}
+_JOINS = {"add": torch.add, "mul": torch.mul, "max": torch.maximum, "min": torch.minimum}
 _REDUCTIONS = {
     "ReduceSum": torch.sum,
     "ReduceMean": torch.mean,
@@ -250,6 +251,14 @@ CASES = [
     ),
     Case(
         "ScatterND(a, rows, b)", lambda x, new: x.index_put([torch.tensor([2, 0])], new), "4,n 2,n"
+    ),
+    *(
+        Case(
+            f'ScatterND<reduction="{name}">(a, rows, b)',
+            lambda x, new, join=join: x.index_put([torch.tensor([2, 0])], join(x[[2, 0]], new)),
+            "4,n 2,n",
+        )
+        for name, join in _JOINS.items()
     ),
     Case("Shape(a)", lambda x: torch.tensor(x.shape)),
     Case("Slice(a, one, last, last)", lambda x: x[:, 1:-1]),

@@ -26,6 +26,7 @@ from .shader_cases import CASES, VALUES
 
 WEBGPU = "onnxruntime-webgpu"
 ONE_ROUNDING = 2**-10
+NEAR_THE_LARGEST = 0.85 * 65504
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +90,8 @@ def is_foreseen(real, model, expected):
     """Either way: `verify` fails what is wrong, and passes what is well within its limit."""
     if real > 2 * expected.limit:
         return model > expected.limit
+    if math.isinf(model) and expected.reference.abs().max() > NEAR_THE_LARGEST:
+        return True  # Whether the running total overflows is chance, and the model assumes so.
     return model <= 2 * expected.limit or real > expected.limit
 
 

@@ -14,11 +14,12 @@ import onnxruntime
 import onnxruntime_ep_webgpu as plugin
 from rich.progress import track
 
+import torch_dtype_passes as tdp
 from torch_dtype_passes.backends.onnxruntime_webgpu import FORMS, form_of
 from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
 from torch_dtype_passes.onnx.contractions import PRODUCTS
 
-from .onnxruntime_tables import as_kernel
+from .onnxruntime_tables import DOMAINS, as_kernel
 from .shader_cases import CASES
 from .shader_sweep import WEBGPU, on_shaders, samples
 from .table_files import write_table
@@ -49,8 +50,7 @@ CONSTANTS = "<float[1] one = {1}, int64[2] pads = {-2, 2}, float[4] halved = {1,
 def kernels():
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
     registry = onnxruntime.capi.onnxruntime_pybind11_state.get_registered_ep_kernel_defs
-    found = (kernel for kernel in registry(plugin.get_ep_name()) if kernel.domain == "")
-    return [as_kernel(k.op_name, k.version_range, k.type_constraints) for k in found]
+    return [as_kernel(k) for k in registry(plugin.get_ep_name()) if k.domain in DOMAINS]
 
 
 def half_faults(process):
@@ -74,7 +74,8 @@ def agrees(process, cpu, shape, nodes):
     text = f"g (float{shape} x) => (y) {CONSTANTS} {{ {nodes} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 19]> {text}')
     feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
-    cpu.open(model.SerializeToString())
+    typed = onnx.shape_inference.infer_shapes(model)
+    cpu.open(tdp.legalize(typed, cpu.name).model_proto.SerializeToString())
     (want,) = cpu.run(feeds)
     with contextlib.suppress(BackendError):
         process.open(model.SerializeToString())

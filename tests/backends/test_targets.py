@@ -213,7 +213,7 @@ def test_bad_arguments(make, error):
 
 
 def test_the_command_line_offers_every_target():
-    assert list(_BACKENDS) == arguments._TARGETS
+    assert tuple(_BACKENDS) == arguments.TARGETS
 
 
 def test_no_target_reads_the_registry_which_crashes_without_cuda_libraries(monkeypatch):

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -17,6 +18,7 @@ from helpers import (
     operand_dtypes,
     parse_graph,
     randn,
+    relative_error,
 )
 from torch import nn
 
@@ -25,6 +27,8 @@ from scripts.shader_cases import CASES
 from torch_dtype_passes.backend_names import TARGETS
 from torch_dtype_passes.backends import target
 from torch_dtype_passes.backends.kernels import kernel_table
+from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.backends.target import backend_for
 from torch_dtype_passes.backends.webgpu_shaders import STEPS
 
 TABLE = kernel_table(WEBGPU)
@@ -146,3 +150,33 @@ def test_the_share_in_half_is_the_targets():
     lowered = tdp.lower_precision(model, torch.bfloat16, [torch.randn(8, 16)], 5e-2, **options)
     shares = (tdp.explain(tdp.export(lowered, **o)).lowering.matmul_share for o in (options, {}))
     assert (tdp.explain(lowered).lowering.matmul_share, *shares) == (0, 0, 1)
+
+
+def test_each_draw_is_another_error_of_the_same_size():
+    text = "g (float16[32,512] x, float16[512,32] w) => (float16[32,32] y) { y = MatMul(x, w) }"
+    runner = StrictRunner(ir.from_proto(parse_graph(text)), backend_for(tdp.Target(WEBGPU), 20))
+    x, w = randn(32, 512), randn(512, 32)
+    (first,), (again,), (second,) = (runner(x, w, draw=draw) for draw in (0, 0, 1))
+    errors = [relative_error(y, x.double() @ w.double()) for y in (first, second)]
+    assert torch.equal(first, again) and relative_error(first, second) > errors[0]
+    assert errors[0] == pytest.approx(errors[1], rel=0.2)
+
+
+def test_attention_loses_its_small_terms_where_the_values_agree():
+    text = """g (float16[8,4096] s, float16[4096,32] v) => (float16[8,32] y) {
+        p = Softmax(s) y = MatMul(p, v) }"""
+    model = tdp.legalize(parse_graph(text), WEBGPU).model
+    scores, values = randn(8, 4096) * 2, randn(4096, 32) + 3
+    shares, total = scores.softmax(-1), torch.zeros(8, 32).half()
+    for share, value in zip(shares.T, values, strict=True):
+        total += share[:, None] * value
+    (foreseen,) = StrictRunner(model, backend_for(tdp.Target(WEBGPU), 20))(scores, values)
+    exact = shares.double() @ values.double()
+    assert 1 / 1.5 < relative_error(foreseen, exact) / relative_error(total, exact) < 1.5
+
+
+def test_no_shader_gets_a_bfloat16_operand():
+    text = """g (float[2,2,4] x, bfloat16[2] v) => (float[2,2,4] y) {
+        y = BatchNormalization(x, v, v, v, v) }"""
+    *_, norm = tdp.legalize(parse_graph(text), WEBGPU).model.graph
+    assert {value.dtype for value in norm.inputs} == {ir.DataType.FLOAT}

@@ -56,7 +56,10 @@ def _call(
         total, squares, count = a @ b, (a * a) @ (b * b), a.shape[-1]
         added = args[0] * kwargs.get("beta", 1) if first else None
     terms = count * math.prod(x.count_nonzero() / max(x.numel(), 1) for x in (a, b))
-    exact, order = Sum(total, squares, terms, count), Order(block=blocks[name])
+    agreement = None
+    if op.overloadpacket is aten.bmm and (a >= 0).all():
+        agreement = b.mean(-2, True).square() / (b.square().mean(-2, True) + 1e-36)
+    exact, order = Sum(total, squares, terms, count, agreement), Order(block=blocks[name])
     result = kept_in_half(_as_in_onnx, exact, order, torch.float16) * kwargs.get("alpha", 1)
     return result if added is None else result + added
 

@@ -36,19 +36,22 @@ class Sum:
         squares: For each, the sum of its squared terms.
         terms: How many terms of a sum are not zero, as a tensor of one element.
         most_terms: A bound on that, if one is known.
+        agreement: In a weighted mean, as in attention: the squared mean of the values over the mean
+            of their squares. The nearer to 1, the more of the small terms have the total's sign.
     """
 
     total: Any
     squares: Any
     terms: Any
     most_terms: float = math.inf
+    agreement: Any = None
 
     def is_short(self, order: Order) -> bool:
         """Whether no total can outgrow its terms."""
         return self.most_terms <= 128 * order.lanes * order.block
 
 
-def kept_in_half(op: Op, exact: Sum, order: Order, half: torch.dtype) -> Any:
+def kept_in_half(op: Op, exact: Sum, order: Order, half: torch.dtype, seed: Any = 1) -> Any:
     """The sums as such a kernel gives them, before their last rounding."""
     limits, squared = torch.finfo(half), op("Mul", exact.total, exact.total)
     steps = op("Mul", exact.terms, 1 / (order.lanes * order.block))
@@ -65,7 +68,7 @@ def kept_in_half(op: Op, exact: Sum, order: Order, half: torch.dtype) -> Any:
     total = exact.total
     if not exact.is_short(order):
         total = op("Div", total, _shrinkage(op, exact, squared, order, limits.eps))
-    noisy = op("Add", total, _noise(op, exact.total, spread, limits.eps))
+    noisy = op("Add", total, _noise(op, exact.total, spread, limits.eps, seed))
     # A walk that may well pass the largest number on its way overflows, even if its end would fit.
     size, largest = op("Abs", exact.total), limits.max
     fits = op("Less", op("Add", size, op("Mul", exact.squares, 1 / largest)), largest)
@@ -73,11 +76,11 @@ def kept_in_half(op: Op, exact: Sum, order: Order, half: torch.dtype) -> Any:
     return op("Where", fits, noisy, op("Mul", beyond, op("Sign", op("Add", exact.total, 1e-30))))
 
 
-def _noise(op: Op, total: Any, spread: Any, eps: float) -> Any:
+def _noise(op: Op, total: Any, spread: Any, eps: float, seed: Any) -> Any:
     """A hash of the digits that half drops: the same in each run, and zero for an exact sum."""
     shifted = op("Mul", total, eps * 2**23 + 1)  # Veltkamp's way to split a float.
     dropped = op("Sub", total, op("Sub", shifted, op("Sub", shifted, total)))
-    angle = op("Div", op("Mul", dropped, 1e4), spread)
+    angle = op("Div", op("Mul", dropped, op("Mul", seed, 1e4)), spread)
     return op("Mul", op("Mul", spread, math.sqrt(2)), op("Sin", angle))
 
 
@@ -88,6 +91,10 @@ def _shrinkage(op: Op, exact: Sum, squared: Any, order: Order, eps: float) -> An
     """
     length = op("Div", squared, op("Add", exact.squares, 1e-36))  # In terms of the usual size.
     unit = eps / 2 / (order.lanes * order.block)
-    unevenness = op("Mul", length, op("Relu", op("Sub", exact.terms, length)))
+    alike = length
+    if exact.agreement is not None:  # A few large weights hide the many small ones from `length`.
+        even = op("Mul", exact.terms, exact.agreement)
+        alike = op("Max", length, op("Sqrt", op("Mul", length, even)))
+    unevenness = op("Mul", alike, op("Relu", op("Sub", exact.terms, length)))
     gradual = op("Sqrt", op("Add", op("Mul", unevenness, unit**2 / 4.5), 1))
     return op("Max", gradual, op("Mul", length, unit / 1.2))

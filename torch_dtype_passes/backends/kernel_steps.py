@@ -12,11 +12,13 @@ from ..onnx.backend import Backend
 from ..onnx.contractions import PRODUCTS, summed_axes
 from ..onnx.graphs import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
 from ..onnx.identities import Builder, apply_rewrite
+from ..onnx.proofs import computed_by
 from .half_sums import Order, Sum, kept_in_half
 
 # Keys in a node's meta.
 STANDS_FOR = "stands_for"  # The op of the user's graph that it is a step of.
 IS_INNER = "is_inner"  # A step whose result no report shows.
+SEED = "seed"  # In the model's meta: the input that picks the noise of its half sums.
 
 
 class Steps(Builder):
@@ -93,10 +95,16 @@ class Steps(Builder):
 
     def in_half(self, exact: Sum, order: Order) -> ir.Value:
         """As the call of a function, since onnxruntime inlines its forty ops faster than we do."""
-        function = _half_sum_function(order, exact.is_short(order), self.dtype, self.opset)
+        is_short = exact.is_short(order)
+        agreement = [] if exact.agreement is None or is_short else [exact.agreement]
+        function = _half_sum_function(order, is_short, bool(agreement), self.dtype, self.opset)
         self.model.functions[function.identifier()] = function
         self.model.opset_imports[function.domain] = 1
-        result = self.wide(function.name, exact.total, exact.squares, exact.terms)
+        if SEED not in self.model.meta:
+            self.model.meta[SEED] = ir.val("torch_dtype_passes.seed", DataType.FLOAT, ir.Shape([]))
+            self.model.graph.inputs.append(self.model.meta[SEED])
+        operands = self.model.meta[SEED], exact.total, exact.squares, exact.terms, *agreement
+        result = self.wide(function.name, *operands)
         self.emitted[-1].domain = function.domain
         return self.show(self.down(result))
 
@@ -111,8 +119,11 @@ class Steps(Builder):
 
 
 @functools.cache
-def _half_sum_function(order: Order, is_short: bool, half: DataType, opset: int) -> ir.Function:
-    tape, inputs = ir.tape.Tape(), [ir.val(name) for name in ("total", "squares", "terms")]
+def _half_sum_function(
+    order: Order, is_short: bool, is_mean: bool, half: DataType, opset: int
+) -> ir.Function:
+    names = "seed", "total", "squares", "terms", *["agreement"] * is_mean
+    tape, inputs = ir.tape.Tape(), list(map(ir.val, names))
 
     def constant(number: float) -> ir.Value:
         return tape.op("Constant", [], {"value": ir.tensor(np.array(number, np.float32))})
@@ -120,11 +131,12 @@ def _half_sum_function(order: Order, is_short: bool, half: DataType, opset: int)
     def op(op_type: str, *operands: Any) -> ir.Value:
         return tape.op(op_type, [x if isinstance(x, ir.Value) else constant(x) for x in operands])
 
-    total, squares, terms = inputs
-    exact = Sum(total, squares, terms, 0 if is_short else math.inf)
-    result = kept_in_half(op, exact, order, TO_TORCH[half])
+    seed, total, squares, terms, *agreement = inputs
+    exact = Sum(total, squares, terms, 0 if is_short else math.inf, *agreement)
+    result = kept_in_half(op, exact, order, TO_TORCH[half], seed)
     graph = ir.Graph(inputs, [result], nodes=tape.nodes, opset_imports={"": opset})
-    name = f"sum_{half.name}_{order.lanes}_{order.block}_{'short' if is_short else 'long'}"
+    kind = "mean" if is_mean else "short" if is_short else "long"
+    name = f"sum_{half.name}_{order.lanes}_{order.block}_{kind}"
     return ir.Function("torch_dtype_passes", name, graph=graph, attributes=[])
 
 
@@ -165,9 +177,26 @@ def _product(order: Order, op: Steps, *operands: ir.Value | None) -> ir.Value:
     terms = op.product(most, *sizes, *map(op.density, factors))
     most *= math.prod(math.inf if isinstance(size, ir.Value) else size for size in sizes)
 
-    result = op.in_half(Sum(total, squares, terms, most), order)
+    agreement, are_matrices = None, all(len(x.shape or ()) > 1 for x in factors)
+    if is_op(node, "MatMul") and are_matrices and _are_shares(factors[0]):
+        values = wide[1], op.wide("Mul", wide[1], wide[1])
+        mean, mean_square = (op.reduce("ReduceMean", x, [-2]) for x in values)
+        agreement = op.wide("Div", op.wide("Mul", mean, mean), op.wide("Add", mean_square, 1e-36))
+
+    result = op.in_half(Sum(total, squares, terms, most, agreement), order)
     result = result if alpha == 1 else op("Mul", result, alpha)
     for added in bias:
         added = added if is_op(node, "Gemm") else op.by_channel(added, operand(node, 1))
         result = op("Add", result, added if beta == 1 else op("Mul", added, beta))
     return result
+
+
+def _are_shares(value: ir.Value) -> bool:
+    """Whether it comes from a softmax, with at most a cast or a guard against NaN between."""
+    while (node := computed_by(value)) is not None:
+        if node.meta.get(STANDS_FOR, node.op_type) == "Softmax":
+            return True
+        if not is_op(node, "Cast", "Where"):
+            break
+        value = operand(node, -1)
+    return False

@@ -36,8 +36,10 @@ FORMS: Mapping[tuple[str, str], Callable[[ir.Node], bool]] = {
 
 
 def form_of(node: ir.Node) -> str:
-    """As the table names it: the op, and its mode if it has one."""
-    return f"{node.op_type} {node.attributes.get_string('mode', '')}".strip()
+    """As the table names it: the op, and its mode or its reduction if it has one."""
+    options = node.attributes
+    mode = options.get_string("mode") or options.get_string("reduction", "none")
+    return f"{node.op_type} {mode}".removesuffix(" none")
 
 
 def _has_long_axes(node: ir.Node) -> bool:
@@ -54,6 +56,7 @@ class OnnxruntimeWebGpu(Backend):
             **Portable.workarounds,
             "And": webgpu_workarounds.broadcast_in_int32,
             "BatchNormalization": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
+            "Expand": webgpu_workarounds.expand_a_byte_in_int32,
             "MaxPool": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
             "ReduceLogSumExp": subtract_the_maximum,
             "Split": webgpu_workarounds.split_in_stages,
@@ -66,10 +69,10 @@ class OnnxruntimeWebGpu(Backend):
     falls_back_on = TabulatedOnnxruntimeCpu
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        table = kernel_table(self.name)
-        fails = (
-            DataType.FLOAT16 in binding.values() and form_of(node) in table.found["fail_in_half"]
-        )
+        table, dtypes = kernel_table(self.name), set(binding.values())
+        fails = DataType.FLOAT16 in dtypes and form_of(node) in table.found["fail_in_half"]
+        # Some kernels name no dtypes for an operand, and no shader can read these.
+        fails |= not dtypes.isdisjoint((DataType.BFLOAT16, DataType.DOUBLE))
         return is_op(node, "Constant") or (table.has_kernel(signature, binding) and not fails)
 
     def lacks(self, signature: Signature) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -21,6 +22,7 @@ from ..onnx.backend import Backend
 from ..onnx.graphs import (
     HALVES,
     TO_TORCH,
+    DataType,
     is_op,
     is_used,
     operand,
@@ -33,7 +35,7 @@ from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from .feeds import fed_inputs, fitted
-from .kernel_steps import IS_INNER
+from .kernel_steps import IS_INNER, SEED
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .portable import Portable
 from .rounding import Rounding
@@ -82,7 +84,8 @@ class StrictRunner:
         rounding = Rounding(target, rounds)
         rounding.write_out_kernels(model)
         faulty = {node for node in model.graph.all_nodes() if _has_the_cpus_faults(node, target)}
-        self.inputs = fed_inputs(model)
+        self._seed = model.meta.get(SEED)
+        self.inputs = [value for value in fed_inputs(model) if value is not self._seed]
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         rounding.write_out_casts(model)
@@ -90,9 +93,14 @@ class StrictRunner:
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+    @property
+    def has_noise(self) -> bool:
+        """Whether it foresees a sum's error by noise, of which each ``draw`` gives another."""
+        return self._seed is not None
+
+    def __call__(self, *inputs: Any, draw: int = 0) -> list[torch.Tensor]:
         """The graph's outputs for tensors and numbers in the order of its inputs."""
-        return self._run(self._segments, {}, inputs, lambda probe, tensor: None)
+        return self._run(self._segments, {}, inputs, lambda probe, tensor: None, draw)
 
     def watch(
         self, inputs: Sequence[Any], observe: Callable[[Probe, torch.Tensor], None]
@@ -117,9 +125,12 @@ class StrictRunner:
         probes: Mapping[ir.Value, list[Probe]],
         inputs: Sequence[Any],
         observe: Callable[[Probe, torch.Tensor], None],
+        draw: int = 0,
     ) -> list[torch.Tensor]:
         given = map(tensor_to_ort, fitted(self.inputs, inputs))
         alive = dict(zip(self.inputs, given, strict=True))
+        if self._seed is not None:
+            alive[self._seed] = to_ort(np.array(1 + draw / 7, np.float32), DataType.FLOAT)
 
         def read(value: ir.Value) -> Any:
             if value in alive:

@@ -37,6 +37,13 @@ def broadcast_in_int32(node: ir.Node) -> None:
         cast_result(node.outputs[0], DataType.INT32, "target")
 
 
+def expand_a_byte_in_int32(expand: ir.Node) -> None:
+    """It fails on a uint8 scalar."""
+    if (x := operand(expand)).dtype == DataType.UINT8 and not x.shape:
+        expand.replace_input_with(0, cast_before(expand, x, DataType.INT32, "target"))
+        cast_result(expand.outputs[0], DataType.INT32, "target")
+
+
 def split_in_stages(split: ir.Node) -> None:
     """Into a few groups of results, and each group again."""
     if len(split.outputs) <= _MOST_RESULTS:

@@ -1,5 +1,6 @@
 """Exports a lowered program and runs that graph with true half rounding, and on the runner."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from .options import Options
 # Only `verify` can follow the graph's choice among ties and its random numbers, at more cost.
 _CHOOSES = """TopK ArgMax ArgMin Bernoulli Dropout Multinomial RandomNormal RandomNormalLike
 RandomUniform RandomUniformLike""".split()
+_DRAWS = 3
 
 
 class FinalCheck:
@@ -49,7 +51,7 @@ class FinalCheck:
         """The worst on the samples. Raises if the graph cannot be run, or not compared."""
         run_file, tolerance = self._options.runner, self._options.tolerance
         try:
-            error = self._worst(self._checker)
+            error = self._simulated()
         except (DtypeError, ImportError):
             if run_file is None:
                 raise
@@ -67,6 +69,15 @@ class FinalCheck:
                     f"{failure}. Pass the target that it has, or keep that op in float32."
                 ) from failure
         return max(error, self.runner_error)
+
+    def _simulated(self) -> float:
+        error, tolerance = self._worst(self._checker), self._options.tolerance
+        # Where a few channels decide the error, a search ends on a lucky draw of the noise.
+        for draw in range(1, _DRAWS if self._checker.runner.has_noise else 0):
+            if tolerance / 3 < error <= tolerance:
+                again = functools.partial(self._checker.runner, draw=draw)
+                error = max(error, self._worst(replace(self._checker, only_runner=again)))
+        return error
 
     def _worst(self, checker: Checker) -> float:
         return self._calibration.worst(lambda *sample: self._error_on(checker, *sample))

@@ -52,8 +52,10 @@ def test_a_slice_of_the_sweep(process, case):
         (lambda x: x.split(1, 1), torch.randn(2, 20).half()),
         (lambda x: F.max_pool2d(x, 2, return_indices=True), torch.randn(1, 2, 4, 4).half()),
         (lambda x: (x & x[0], x & x[:, :1], x.where(x[0], ~x)), torch.rand(8, 8) > 0.5),
+        (lambda x: x.expand(2, 4), torch.tensor(3, dtype=torch.uint8)),
+        (lambda x: x.index_put([torch.tensor([1, 1])], x[:2], True), torch.ones(4, 2).half()),
     ],
-    ids=["mean", "logsumexp", "split", "indices", "bools"],
+    ids=["mean", "logsumexp", "split", "indices", "bools", "byte", "scatter"],
 )
 def test_what_the_target_works_around_matches_eager(process, function, x):
     program = tdp.export(Function(function), (x,), target=WEBGPU)
