@@ -46,7 +46,7 @@ def keeps_dtype(dtype):
     return error is None and network.get_input(0).dtype.itemsize == itemsize
 
 
-def build_error(model, shapes=()):
+def build_error(model, shapes=(), architecture="SM89"):
     """Why no engine can be built from the ModelProto, or None.
 
     ``shapes`` lists, for each input, the shapes that a dynamic one must take.
@@ -57,7 +57,7 @@ def build_error(model, shapes=()):
     builder, errors = _builder()
     config = builder.create_builder_config()
     config.num_compute_capabilities = 1
-    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+    config.set_compute_capability(getattr(trt.ComputeCapability, architecture), 0)
     if shapes:
         profile = builder.create_optimization_profile()
         for index, given in enumerate(shapes):

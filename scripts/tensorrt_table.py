@@ -17,6 +17,7 @@ from torch_dtype_passes.onnx.backend import NEWEST_OPSET
 
 from .table_files import write_table
 from .tensorrt_builder import VERSION, build_error, keeps_dtype
+from .tensorrt_forms import contrib_kernels, quantizing_kernels
 
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float double float8e4m3fn".split()
 # The attribute that gives these ops' results their dtype.
@@ -25,9 +26,9 @@ NAMES_ITS_DTYPE = {"Cast": "to", "ConstantOfShape": "value"} | dict.fromkeys(
 )
 # Where ONNX has no test case, or none with options that TensorRT takes.
 OWN_EXAMPLES = {
-    "DequantizeLinear": [np.ones(4, np.int8), np.float32(2), np.int8(0)],
-    "QuantizeLinear": [np.ones(4, np.float32), np.float32(2), np.int8(0)],
     "GlobalLpPool": [np.ones((1, 2, 3, 3), np.float32)],
+    "Scatter": [np.ones(4, np.float32), np.int64([1]), np.float32([2])],
+    "Upsample": [np.ones((1, 1, 2, 2), np.float32), np.float32([1, 1, 2, 2])],
     "RandomNormalLike": [np.ones(4, np.float32)],
     "RandomUniformLike": [np.ones(4, np.float32)],
     "RandomNormal": [],
@@ -53,7 +54,7 @@ def examples():
         arrays = [numpy_helper.to_array(a) if isinstance(a, TensorProto) else a for a in given]
         is_plain = all(isinstance(a, np.ndarray | np.generic) and a.size for a in arrays)
         has_body = any(attribute.type == attribute.GRAPH for attribute in node.attribute)
-        if is_plain and not (others or node.domain or has_body):
+        if is_plain and not (others or node.domain or has_body or "uantize" in node.op_type):
             found[node.op_type].append((node, arrays))
     return found
 
@@ -69,7 +70,8 @@ def generations(op):
 
     opsets = [opset for opset in range(NEWEST_OPSET, 6, -1) if onnx.defs.has(op, opset)]
     schemas = [onnx.defs.get_schema(op, opset) for opset in opsets]
-    return [list(group) for _, group in itertools.groupby(schemas, parameters)]
+    current = (schema for schema in schemas if not schema.deprecated)
+    return [list(group) for _, group in itertools.groupby(current, parameters)]
 
 
 def parameter_of(schema, index):
@@ -83,7 +85,7 @@ def bindings(schema, node, arrays, dtypes):
     varied = [
         parameter_of(schema, index)
         for index, array in zip(present, arrays, strict=True)
-        if index == 0 or array.dtype.kind == "f" or node.op_type in ("Where", "QuantizeLinear")
+        if index == 0 or array.dtype.kind == "f" or node.op_type == "Where"
     ]
     varied += [schema.outputs[0].type_str] * (node.op_type in NAMES_ITS_DTYPE)
     choices = {
@@ -153,7 +155,7 @@ def main():
     dtypes = [dtype for dtype in DTYPES if keeps_dtype(code_of(dtype))]
     ops = track(sorted(examples().items()), "Building")
     kernels = [kernel for op, nodes in ops for kernel in kernels_of(op, nodes, dtypes)]
-    write_table("tensorrt", VERSION, kernels)
+    write_table("tensorrt-rtx", VERSION, [*kernels, *quantizing_kernels(), *contrib_kernels()])
 
 
 if __name__ == "__main__":

@@ -1,15 +1,21 @@
 """Building small programs, and holding the final ONNX to eager's answer."""
 
+import contextlib
+import io
 import os
 import re
 import runpy
+import subprocess
+from unittest import mock
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes import cli
 from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 aten = torch.ops.aten
@@ -67,6 +73,24 @@ def parse_graph(text, opset=20, ir_version=10, **weights):
         onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
     )
     return model
+
+
+def on_onnxruntime(model, **feeds):
+    """The outputs of a default session, for a path, a proto or an ONNXProgram."""
+    model = getattr(model, "model_proto", model)
+    given = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(given).run(None, feeds)
+
+
+def shell(*arguments):
+    """The command line, in this process, which saves the seconds that importing torch takes."""
+    with (
+        mock.patch.object(cli, "_silence_torch"),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+    ):
+        code = cli.main(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), errors.getvalue())
 
 
 def relative_error(got, want):

@@ -1,6 +1,13 @@
 """The names of the targets and the runners, which the command line needs before torch loads."""
 
-TARGETS = ("onnx", "onnxruntime-cpu", "onnxruntime-cuda", "onnxruntime-webgpu", "tensorrt")
+TARGETS = (
+    "onnx",
+    "onnxruntime-cpu",
+    "onnxruntime-cuda",
+    "onnxruntime-webgpu",
+    "tensorrt",
+    "tensorrt-rtx",
+)
 RUNNERS = ("onnxruntime-cpu", "onnxruntime-cuda", "onnxruntime-webgpu", "openvino")
 
 

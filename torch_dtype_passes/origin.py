@@ -15,15 +15,22 @@ _INSTALLED_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 
 @dataclass(frozen=True)
 class Origin:
-    """An op, its module's path in ``named_modules()``, and its line of source."""
+    """An op, its module's path in ``named_modules()``, and its line of source.
+
+    In an ONNX model that the user gave, ``node`` says which node it is.
+    """
 
     op: str
     module: str = ""
     source: str = ""
+    node: str = ""
 
     def __str__(self) -> str:
+        if self.node and not (self.module or self.source):
+            return f"{self.op} ({self.node})"
         module = f"module {self.module!r}" if self.module else "the top-level module"
-        return f"{self.op} in {module}" + (f" at {self.source}" if self.source else "")
+        node = f" ({self.node})" if self.node else ""
+        return f"{self.op} in {module}{node}" + (f" at {self.source}" if self.source else "")
 
 
 def _is_in_torch(file: str) -> bool:

@@ -114,7 +114,7 @@ def _faults(record, paths):
             is_fault = outcome == "does not build" and stock == "right"
         elif outcome in ("refused", "no lowering"):
             # TensorRT builds stock's float64 graphs by narrowing them, which we refuse to do.
-            is_fault = stock == "right" and not (path == "tensorrt" and "float64" in detail)
+            is_fault = stock == "right" and not (path == "tensorrt-rtx" and "float64" in detail)
         else:
             is_fault = outcome not in ("right", "retraced")
         if is_fault:

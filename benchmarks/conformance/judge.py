@@ -54,7 +54,7 @@ PATHS = {"stock": stock, "export": ours, "drop-in": drop_in}
 TENSORRT_PATHS = {
     "stock on TensorRT": stock,
     "default on TensorRT": tdp.export,
-    "tensorrt": functools.partial(tdp.export, target="tensorrt"),
+    "tensorrt-rtx": functools.partial(tdp.export, target="tensorrt-rtx"),
 }
 # This one runs on the real shaders only.
 WEBGPU_PATHS = {WEBGPU: functools.partial(tdp.export, target=WEBGPU)}

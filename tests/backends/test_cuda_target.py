@@ -2,6 +2,7 @@
 
 import json
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,4 +136,6 @@ def test_bfloat16_attention_at_an_opset_without_its_kernel():
 
 def test_an_open_ended_kernel_covers_its_first_schema_alone():
     types = {"T": ["tensor(float)", "seq(tensor(float))"]}
-    assert as_kernel("Elu", (6, OPEN_ENDED), types) == ("Elu", 6, 6, {"T": {"float"}})
+    kernel = SimpleNamespace(domain="", op_name="Elu", type_constraints=types)
+    kernel.version_range = 6, OPEN_ENDED
+    assert as_kernel(kernel) == ("Elu", 6, 6, {"T": {"float"}})

@@ -237,7 +237,7 @@ def test_a_runtime_too_old_for_the_opset(monkeypatch):
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime-cuda", "tensorrt"])
 def test_a_workaround_for_the_cpu_reaches_no_other_target(target):
     args = (ints(2**40, 1),)
-    assert "Mod" in op_types(check_export(torch.sum, *args))
+    assert "Div" in op_types(check_export(torch.sum, *args))
     assert op_types(tdp.export(Function(torch.sum), args, target=target)) == ["ReduceSum"]
 
 

@@ -2,6 +2,8 @@
 
 import logging
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from helpers import (
     check_export,
     first_axis_dynamic,
     ints,
+    on_onnxruntime,
     op_types,
     parse_graph,
     randn,
@@ -55,7 +58,7 @@ def test_a_model_builds(name, mode):
 @pytest.mark.parametrize("index", range(25))
 def test_a_sampled_call_builds_or_is_refused(index):
     call = calls.draw(1, index)
-    while (verdict := judge.judge(call, "tensorrt")) is None:  # torch.export cannot capture it.
+    while (verdict := judge.judge(call, "tensorrt-rtx")) is None:  # torch.export cannot capture it.
         call = calls.draw(1, index := index + 1000)
     assert verdict[0] in ("right", "refused", "no lowering"), f"{call}: {verdict}"
 
@@ -137,7 +140,6 @@ def test_float64_inside_the_graph_needs_the_opt_in():
 @pytest.mark.parametrize(
     ("function", "problem"),
     [
-        (lambda x: x.nonzero(), "NonZero in any dtype"),
         (lambda x: x.scatter_add(2, ints([[0, 0]]), x), "with a reduction"),
         (lambda x: F.max_pool1d(x, 2, dilation=2), "with a dilation"),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), "more than its first output"),
@@ -170,7 +172,7 @@ def test_the_table_is_what_the_builder_says():
     nodes = [(tensorrt_table.helper.make_node("Neg", ["x"], ["y"]), [BYTES.numpy()])]
     dtypes = ["int16", "int32", "float16", "bfloat16"]
     built = {d for *_, types in tensorrt_table.kernels_of("Neg", nodes, dtypes) for d in types["T"]}
-    table = kernel_table("tensorrt")
+    table = kernel_table("tensorrt-rtx")
     listed = {d.name.lower() for kernel in table.kernels["Neg"] for d in kernel.allowed["T"]}
     assert built == listed & set(dtypes) == {"int32", "float16", "bfloat16"}
     assert table.version.startswith("TensorRT-RTX 1.")
@@ -199,3 +201,92 @@ def test_a_reduction_that_overflows_inside(op, eager, value, dtype):
     assert tdp.verify(model, graph, x).ok
     assert tdp.verify(model, graph, x, target="tensorrt").first_divergence.kind == "overflow"
     assert tdp.verify(model, tdp.legalize(graph, "tensorrt"), x, target="tensorrt").ok
+
+
+EDITIONS = ("tensorrt", "tensorrt-rtx")
+DETECTORS = {
+    "NonZero": "(float[8] x) => (int64[1,N] y) { [find] y = NonZero(x) }",
+    "NonMaxSuppression": """(float[1,8,4] b, float[1,1,8] s) => (int64[N,3] y) {
+        [find] y = NonMaxSuppression(b, s) }""",
+    "RoiAlign": """(float[1,1,4,4] x, float[2,4] r, int64[2] b) => (float[2,1,1,1] y) {
+        [find] y = RoiAlign(x, r, b) }""",
+}
+
+
+@pytest.mark.parametrize("op", DETECTORS)
+def test_only_the_rtx_edition_lacks_a_detectors_ops(op):
+    model = parse_graph(f"g {DETECTORS[op]}")
+    assert op_types(tdp.legalize(model, "tensorrt")) == [op]
+    assert build_error(model) is not None
+    with pytest.raises(tdp.DtypeError, match=rf"{op} \(node 'find'\).* in any dtype"):
+        tdp.legalize(model, "tensorrt-rtx")
+
+
+def quantized(nodes, opset=21, **constants):
+    text = f"g (float[2,128] x) => (float[2,64] y) {{ {nodes} }}"
+    defaults = {"s": np.float32(0.5), "w": np.ones((128, 64), "f")}
+    return parse_graph(text, opset, **defaults | constants)
+
+
+PAIR = "[it] q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = MatMul(d, w)"
+WEIGHT = "[it] d = DequantizeLinear(w, s) y = MatMul(x, d)"
+BLOCKS = WEIGHT.replace("(w", "<axis=0, block_size=64>(w")
+CODES = np.arange(128 * 64).reshape(128, 64) % 7
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        quantized(BLOCKS, w=CODES.astype(ml_dtypes.int4), s=np.ones((2, 64), "f")),
+        quantized(WEIGHT, w=CODES.astype("i1")),
+        quantized(PAIR, z=np.int8(0)),
+        quantized(PAIR, 13, z=np.uint8(0)),
+        quantized("b = DequantizeLinear(c, s) y = Gemm(x, w, b)", 13, c=CODES[0].astype("i4")),
+    ],
+    ids=["int4", "int8", "pair", "uint8 pair", "bias"],
+)
+@pytest.mark.parametrize("edition", EDITIONS)
+def test_a_quantized_form_builds(model, edition):
+    legal, x = tdp.legalize(model, edition), np.ones((2, 128), "f")
+    assert build_error(legal.model_proto) is None
+    np.testing.assert_allclose(*(on_onnxruntime(m, x=x)[0] for m in (legal, model)), rtol=1e-6)
+
+
+def test_uint8_codes_get_a_warning(caplog):
+    tdp.legalize(quantized(PAIR, z=np.uint8(0)), "tensorrt")
+    assert "(node 'it'): tensorrt reads uint8 codes as int8" in caplog.text
+
+
+LONG_TOP_K = "g (float[2,5000] x) => (float[2,4000] v, int64[2,4000] i) { [it] v, i = TopK(x, k) }"
+
+
+@pytest.mark.parametrize(
+    ("model", "problem"),
+    [
+        (quantized(PAIR, z=np.int8(3)), "zero point"),
+        (quantized(WEIGHT, w=CODES.astype("u1")), "uint8 codes"),
+        (quantized(WEIGHT, w=CODES.astype(ml_dtypes.uint4)), "uint4 codes"),
+        (quantized(WEIGHT, w=CODES.astype("i1"), s=np.float32(-1)), "not positive"),
+        (quantized("[it] y = com.microsoft.FusedMatMul(x, w)"), "one runtime's own op"),
+        (parse_graph(LONG_TOP_K, k=np.int64([4000])), "k above 3840"),
+        (parse_graph("g (float[2,3] x, int64[1] a) => (y) { [it] y = ReduceSum(x, a) }"), "runs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("edition", EDITIONS)
+def test_a_refusal_names_the_node_of_a_file(model, problem, edition):
+    assert build_error(model) is not None
+    with pytest.raises(tdp.DtypeError, match=rf"\(node 'it'\).*{problem}"):
+        tdp.legalize(model, edition)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "is_kept"),
+    [("float16", 16, True), ("float", 16, False), ("float16", 8, False)],
+)
+def test_attention_is_written_out_unless_a_kernel_takes_it(dtype, size, is_kept):
+    tensor = f"{dtype}[1,2,8,{size}]"
+    text = f"g ({tensor} q, {tensor} k, {tensor} v) => ({tensor} y) {{ y = Attention(q, k, v) }}"
+    legal = tdp.legalize(parse_graph(text, 23), "tensorrt-rtx")
+    assert ("Attention" in op_types(legal)) == is_kept
+    assert build_error(legal.model_proto) is None

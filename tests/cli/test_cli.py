@@ -7,9 +7,10 @@ import onnx
 import pytest
 import torch
 from helpers import Overflowing, randn
+from helpers import shell as run
 
 
-def run(*arguments):
+def in_a_new_process(*arguments):
     command = [sys.executable, "-m", "torch_dtype_passes", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
@@ -45,7 +46,7 @@ def test_help_does_not_import_torch():
 
 
 def test_finding_and_fixing_an_overflow(folder):
-    failed = run(
+    failed = in_a_new_process(
         "verify",
         folder / "half.pt2",
         folder / "half.onnx",
@@ -116,7 +117,8 @@ def test_lowering(folder):
 )
 def test_bad_input_gets_one_line_and_damages_nothing(folder, command, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    result = run(*(folder / word if "." in word else word for word in command.split()))
+    start = in_a_new_process if "cut-half.pt2" in command else run  # There torch logs a traceback.
+    result = start(*(folder / word if "." in word else word for word in command.split()))
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()
     assert message in line

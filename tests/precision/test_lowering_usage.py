@@ -126,8 +126,8 @@ def test_the_last_check_uses_the_users_ops_or_says_that_it_cannot():
 
 def test_the_last_check_is_for_the_target():
     model, x = nn.Sequential(nn.Linear(8, 8), Function(lambda x: x[x > 0])).eval(), torch.randn(8)
-    with pytest.warns(UserWarning, match=r"simulation only.*'tensorrt'"):
-        tdp.lower_precision(model, HALF, [x], target="tensorrt")
+    with pytest.warns(UserWarning, match=r"simulation only.*'tensorrt-rtx'"):
+        tdp.lower_precision(model, HALF, [x], target="tensorrt-rtx")
 
 
 class Decoder(nn.Module):

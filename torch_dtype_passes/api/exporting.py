@@ -21,8 +21,9 @@ from ..exporter.programs_to_onnx import Exporter
 from ..exporter.saving import save
 from ..fx.autocast import note_current_state
 from ..onnx.advice import log_long_half_sums
+from ..onnx.external_weights import require_weights
 from ..onnx.graphs import opset_of
-from ..onnx.loading import AnyModel, as_model, require_weights
+from ..onnx.loading import AnyModel, as_model
 from ..onnx.lowering_record import lowering_record_of
 from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
@@ -73,8 +74,9 @@ def export(
     Args:
         opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
         target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
-            ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"``, ``"tensorrt"`` or a `Target`. For a
-            program that was lowered for WebGPU or on a runner, that is the default.
+            ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"``, ``"tensorrt"``, ``"tensorrt-rtx"``
+            or a `Target`. For a program that was lowered for WebGPU or on a runner, that is the
+            default.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
 

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ..onnx.building import Builder, apply_rewrite
 from ..onnx.graphs import (
     DataType,
     cast_before,
@@ -12,17 +13,16 @@ from ..onnx.graphs import (
     operand,
     values_read,
 )
-from ..onnx.identities import Builder, apply_rewrite
 from ..reasons import MENDED_KEY
 
 # On the parts of a sum that is mended already.
 _PART_KEY = "pkg.torch_dtype_passes.exact_sum"
 
 
-def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value) -> ir.Value:
+def _sum_in_two_parts(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
     op.node.metadata_props[_PART_KEY] = "1"  # New nodes inherit it.
-    low = op("Mod", x, 2**32)
-    high = op("Div", op("Sub", x, low), 2**32)
+    high = op("Div", x, 2**32)
+    low = op("Sub", x, op("Mul", high, 2**32))
     sums = [op("ReduceSum", part, *axes, **op.options) for part in (low, high)]
     return op("Add", sums[0], op("Mul", sums[1], 2**32))
 

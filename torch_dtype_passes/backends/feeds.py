@@ -6,12 +6,27 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ..errors import InputError
+from ..errors import DtypeError, InputError
 from ..onnx.graphs import TO_ONNX, TO_TORCH, name_of
 
 
 def fed_inputs(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def fits_a_tensor(value: ir.Value) -> bool:
+    """Not so for a sequence, for strings, or for numbers that share a byte."""
+    is_known = isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH
+    return is_known and value.dtype is not None and value.dtype.bitwidth >= 8
+
+
+def require_tensors(model: ir.Model) -> None:
+    for value in (*fed_inputs(model), *model.graph.outputs):
+        if value.type is not None and not fits_a_tensor(value):
+            raise DtypeError(
+                f"The graph cannot be run here: its input or output {value.name!r} is "
+                f"{value.type}, which no tensor holds. Convert it inside the graph."
+            )
 
 
 def fitted(inputs: Sequence[ir.Value], given: Sequence[Any]) -> list[torch.Tensor]:

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..onnx.backend import Backend
+from ..onnx.building import Builder, apply_rewrite, note_opset
 from ..onnx.contractions import PRODUCTS, summed_axes
-from ..onnx.graphs import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
-from ..onnx.identities import Builder, apply_rewrite
+from ..onnx.graphs import TO_TORCH, DataType, constant_of, is_op, operand
 from ..onnx.proofs import computed_by
 from .half_sums import Order, Sum, kept_in_half
 
@@ -26,7 +26,7 @@ class Steps(Builder):
 
     def __init__(self, node: ir.Node, model: ir.Model) -> None:
         super().__init__(node)
-        self.model, self.opset, self.shown = model, opset_of(model), list[ir.Value]()
+        self.model, self.shown = model, list[ir.Value]()
         self.wide = functools.partial(self._in, DataType.FLOAT)
         self.whole = functools.partial(self._in, DataType.INT64)
 
@@ -142,6 +142,7 @@ def _half_sum_function(
 
 def write_out_narrow_kernels(model: ir.Model, backend: Backend) -> bool:
     """Returns whether there were any."""
+    note_opset(model)
     for node in list(model.graph.all_nodes()):
         if kernel := backend.narrow_kernel_of(node):
             _write_out(node, kernel.steps, model)

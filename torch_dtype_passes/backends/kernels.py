@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-import onnx
-import onnx_ir as ir
-
 from ..onnx.graphs import DataType
 from ..onnx.signatures import Binding, Signature
 
@@ -30,7 +27,7 @@ class KernelTable:
     found: Mapping[str, Any]  # What else its script found out.
 
     def of(self, signature: Signature) -> list[_Kernel]:
-        kernels = self.kernels.get(signature.schema.name, ())
+        kernels = self.kernels.get(signature.name, ())
         return [k for k in kernels if signature.schema.since_version in k.schema_versions]
 
     def has_kernel(self, signature: Signature, binding: Binding) -> bool:
@@ -51,11 +48,3 @@ def kernel_table(name: str) -> KernelTable:
         }
         kernels[op].append(_Kernel(range(first, last + 1), allowed))
     return KernelTable(stored["version"], dict(kernels), stored.get("found", {}))
-
-
-def is_known_op(node: ir.Node) -> bool:
-    """Whether it has a domain of its own, or else is ONNX's or one that onnxruntime put there."""
-    name = node.op_type
-    return (
-        bool(node.domain) or onnx.defs.has(name) or name in kernel_table("onnxruntime-cpu").kernels
-    )

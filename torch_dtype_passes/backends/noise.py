@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
+from ..onnx.building import Builder
 from ..onnx.graphs import DataType, cast_before
-from ..onnx.identities import Builder
 
 
 def _uniforms(op: Builder, like: ir.Value, count: int) -> list[ir.Value]:

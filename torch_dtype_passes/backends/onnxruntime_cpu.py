@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..errors import DtypeError
 from ..onnx.backend import Backend
-from ..onnx.graphs import HALVES, DataType, is_op
+from ..onnx.graphs import HALVES, DataType
 from ..onnx.signatures import Binding, Signature
 from . import cpu_workarounds, noise
 from .kernels import kernel_table
@@ -17,7 +17,7 @@ from .sessions import require_onnxruntime
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
     """Whether a kernel that loads fails once it runs."""
-    match node.op_type:
+    match node.op_type if not node.domain else None:
         case "ScatterElements" | "ScatterND":
             reduction = node.attributes.get_string("reduction", "none")
             orders_bools = reduction in ("min", "max") and binding["T"] == DataType.BOOL
@@ -31,10 +31,18 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
     return False
 
 
+def _is_in_the_table(signature: Signature, binding: Binding) -> bool:
+    # It runs float16 ops with its float32 kernels by itself.
+    in_float32 = {n: DataType.FLOAT if d == DataType.FLOAT16 else d for n, d in binding.items()}
+    table = kernel_table(OnnxruntimeCpu.name)
+    return table.has_kernel(signature, binding) or table.has_kernel(signature, in_float32)
+
+
 class OnnxruntimeCpu(Backend):
     """As installed."""
 
     name = "onnxruntime-cpu"
+    lacks_domains = ("ai.onnx.preview",)
     workarounds = MappingProxyType(
         {
             **Portable.workarounds,
@@ -47,6 +55,7 @@ class OnnxruntimeCpu(Backend):
             "STFT": cpu_workarounds.mend_fourier_transform,
         }
     )
+    refinements = ("DFT", "STFT")
     rewrites = MappingProxyType(
         {"RandomUniformLike": noise.random_uniform, "RandomNormalLike": noise.random_normal}
     )
@@ -64,8 +73,8 @@ class OnnxruntimeCpu(Backend):
             )
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        if is_op(node, "Constant"):
-            return True
+        if signature.is_contrib:  # Many need their operands' shapes, and so cannot be asked alone.
+            return _is_in_the_table(signature, binding)
         return not _fails_at_run_time(node, binding) and loads(node, signature, binding, self.opset)
 
 
@@ -74,12 +83,9 @@ class TabulatedOnnxruntimeCpu(Backend):
 
     name = OnnxruntimeCpu.name
     workarounds = OnnxruntimeCpu.workarounds
+    refinements = OnnxruntimeCpu.refinements
     rewrites = OnnxruntimeCpu.rewrites
+    lacks_domains = OnnxruntimeCpu.lacks_domains
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        # It runs float16 ops with its float32 kernels by itself.
-        in_float32 = {n: DataType.FLOAT if d == DataType.FLOAT16 else d for n, d in binding.items()}
-        return not _fails_at_run_time(node, binding) and any(
-            kernel_table(self.name).has_kernel(signature, dtypes)
-            for dtypes in (binding, in_float32)
-        )
+        return not _fails_at_run_time(node, binding) and _is_in_the_table(signature, binding)

@@ -14,6 +14,7 @@ from .narrow_kernels import divided_by_count, running_sum
 from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
 from .portable import Portable
 
+_FOR_THE_CPU = ("DynamicQuantize", "MatMulInteger", "QEmbed", "QGemm", "QLinear")
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "CumSum": running_sum,
     "ReduceMean": lambda op, x, *_: divided_by_count(op, x, op.show(op.sum_as_the_node(x))),
@@ -39,12 +40,13 @@ class OnnxruntimeCuda(Backend):
     name = "onnxruntime-cuda"
     workarounds = Portable.workarounds
     falls_back_on = TabulatedOnnxruntimeCpu
+    lacks_domains = TabulatedOnnxruntimeCpu.lacks_domains
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        return is_op(node, "Constant") or (
-            kernel_table(self.name).has_kernel(signature, binding)
-            and not _fails_at_run_time(node, binding)
-        )
+        if node.domain:  # The table has no contrib ops, most of which were written for CUDA.
+            return node.domain == "com.microsoft" and not node.op_type.startswith(_FOR_THE_CPU)
+        has_kernel = kernel_table(self.name).has_kernel(signature, binding)
+        return has_kernel and not _fails_at_run_time(node, binding)
 
     def lacks(self, signature: Signature) -> bool:
         return not kernel_table(self.name).of(signature)

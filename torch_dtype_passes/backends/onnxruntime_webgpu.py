@@ -67,13 +67,14 @@ class OnnxruntimeWebGpu(Backend):
         {"MatMul": 1, "Gemm": 1, "Linear": 4, "Einsum": 1, "Conv": 1, "ConvTranspose": 1}
     )
     falls_back_on = TabulatedOnnxruntimeCpu
+    lacks_domains = TabulatedOnnxruntimeCpu.lacks_domains
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         table, dtypes = kernel_table(self.name), set(binding.values())
         fails = DataType.FLOAT16 in dtypes and form_of(node) in table.found["fail_in_half"]
         # Some kernels name no dtypes for an operand, and no shader can read these.
         fails |= not dtypes.isdisjoint((DataType.BFLOAT16, DataType.DOUBLE))
-        return is_op(node, "Constant") or (table.has_kernel(signature, binding) and not fails)
+        return table.has_kernel(signature, binding) and not fails
 
     def lacks(self, signature: Signature) -> bool:
         return not kernel_table(self.name).of(signature)
@@ -94,10 +95,10 @@ class OnnxruntimeWebGpu(Backend):
 
     def objection(self, node: ir.Node) -> str | None:
         found = kernel_table(self.name).found
-        forms = (form for op, form in map(tuple, found["refused"]) if op == node.op_type)
+        forms = (form for op, form in found["refused"] if is_op(node, op))
         problem = next((form for form in forms if FORMS[node.op_type, form](node)), None)
         if is_op(node, "Split") and len(node.outputs) > found["most_split_results"]:
             problem = f"with more than {found['most_split_results']} results"
         if form_of(node) in found["fail_in_half"] and operand(node).dtype == DataType.FLOAT16:
             return "in float16"
-        return problem if problem and self.runs_as_it_is(node) else None
+        return problem if problem and self.runs_as_it_is(node) else super().objection(node)

@@ -5,8 +5,8 @@ from types import MappingProxyType
 import onnx_ir as ir
 
 from ..onnx.backend import Backend
+from ..onnx.building import Builder
 from ..onnx.graphs import DataType, constant_of, operand
-from ..onnx.identities import Builder
 from ..reasons import MENDED_KEY
 
 

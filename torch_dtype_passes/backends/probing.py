@@ -26,11 +26,14 @@ def loads(node: ir.Node, signature: Signature, binding: Binding, opset: int) -> 
         )
         for index, value, name in signature.typed_inputs(node)
     }
-    if any(value.type is None for value in inputs.values()):
-        return True  # It follows a custom op, so there is nothing to go by.
     operands = [inputs.get(index) for index in range(len(node.inputs))]
     probe = ir.Node(
-        "", node.op_type, operands, node.attributes.values(), num_outputs=len(node.outputs)
+        "",
+        node.op_type,
+        operands,
+        node.attributes.values(),
+        num_outputs=len(node.outputs),
+        version=opset,
     )
     if dtype := binding.get(signature.outputs[0]):
         name_result_dtype(probe, dtype)
@@ -45,7 +48,7 @@ def has_opset(opset: int) -> bool:
 def _serialized(node: ir.Node, opset: int) -> bytes:
     inputs = [value for value in node.inputs if value is not None]
     graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": opset}, name="probe")
-    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], True)
     return ir.to_proto(ir.Model(graph, ir_version=max(ir_version, 10))).SerializeToString()
 
 

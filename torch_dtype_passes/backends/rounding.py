@@ -4,13 +4,14 @@ A kernel reads half operands, computes in float32 and rounds its result once. An
 several ONNX ops rounds after each. A backend says which of its kernels round inside too.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript import version_converter
 from torch.overrides import TorchFunctionMode
 
 from ..compat.onnx_exporter import default_opset
@@ -26,9 +27,11 @@ from ..onnx.graphs import (
     bodies,
     cast_before,
     is_op,
+    is_sequence_op,
     operand,
     opset_of,
 )
+from ..onnx.metadata import keeping_metadata
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.signatures import signature_of
 from ..onnx.widening import retype_results
@@ -37,6 +40,8 @@ from ..rules.plan import Plan
 from ..rules.schemas import aten, unbind
 from .eager_products import summing_in_half
 from .kernel_steps import write_out_narrow_kernels
+
+_FIRST_WITH_WHERE = 9
 
 
 def rounded(value: Any, half: torch.dtype) -> Any:
@@ -83,7 +88,7 @@ class _RoundEachOp(TorchFunctionMode):
         return tree_map(lambda value: rounded(value, self.half), func(*args, **(kwargs or {})))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Rounding:
     """The roundings on ``backend``. A node for which ``rounds`` is false has none."""
 
@@ -123,7 +128,14 @@ class Rounding:
 
     def write_out_kernels(self, model: ir.Model) -> None:
         """Replaces each op whose kernel rounds inside by the steps of that kernel."""
-        if self.backend is not None and write_out_narrow_kernels(model, self.backend):
+        if (backend := self.backend) is None:
+            return
+        if backend.half_sums and backend.opset < _FIRST_WITH_WHERE:
+            with keeping_metadata(model):
+                version_converter.convert_version(model, _FIRST_WITH_WHERE, fallback=True)
+            SettleDtypes()(model)
+            backend = dataclasses.replace(backend, opset=opset_of(model))
+        if write_out_narrow_kernels(model, backend):
             SettleDtypes()(model)
 
     def write_out_casts(self, model: ir.Model) -> None:
@@ -147,7 +159,7 @@ def _round_after_each_op(graph: ir.Graph, opset: int, rounds: Callable[[ir.Node]
         signature = signature_of(node, opset)
         if signature is None or bodies(node) or is_op(node, "Cast", "Constant", *READS_SHAPE):
             continue
-        if "Sequence" in node.op_type or (is_op(node, "Gather") and operand(node).is_initializer()):
+        if is_sequence_op(node) or (is_op(node, "Gather") and operand(node).is_initializer()):
             continue  # These round nothing, and an embedding table is too large to convert whole.
         binding = {
             name: DataType.FLOAT

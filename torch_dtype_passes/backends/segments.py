@@ -10,8 +10,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ..onnx.external_weights import LARGEST_SMALL_WEIGHT
 from ..onnx.graphs import values_read
-from ..onnx.loading import LARGEST_SMALL_WEIGHT
+from .feeds import fits_a_tensor
 from .sessions import new_session
 
 _MOST_NODES = 192
@@ -47,6 +48,13 @@ class Segment:
         return new_session(proto.SerializeToString())
 
 
+def _is_embedded(value: ir.Value) -> bool:
+    """Larger weights are fed if they can be, and so never copied into a proto, which holds 2 GB."""
+    if not value.is_initializer() or value.const_value is None:
+        return False
+    return value.const_value.size <= LARGEST_SMALL_WEIGHT or not fits_a_tensor(value)
+
+
 def _known_bytes(value: ir.Value) -> int:
     # An unknown size counts as a typical batch or length.
     return 4 * math.prod(n if isinstance(n, int) else 32 for n in value.shape or ())
@@ -78,14 +86,7 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
         end += len(nodes)
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
-        # Larger weights are fed, so they are never copied into a proto, whose limit is 2 GB.
-        embedded = [
-            v
-            for v in read
-            if v.is_initializer()
-            and v.const_value is not None
-            and v.const_value.size <= LARGEST_SMALL_WEIGHT
-        ]
+        embedded = [value for value in read if _is_embedded(value)]
         inputs = list(itertools.filterfalse(set(embedded).__contains__, read))
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]
         finished = {value for value in (*inputs, *outputs) if last_reader.get(value, -1) < end}

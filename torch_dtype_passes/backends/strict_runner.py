@@ -19,6 +19,7 @@ import torch
 from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError, InputError
 from ..onnx.backend import Backend
+from ..onnx.external_weights import load_small_weights, move_external_weights_out_of_bodies
 from ..onnx.graphs import (
     HALVES,
     TO_TORCH,
@@ -29,12 +30,11 @@ from ..onnx.graphs import (
     opset_of,
     values_read,
 )
-from ..onnx.loading import load_small_weights
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
-from .feeds import fed_inputs, fitted
+from .feeds import fed_inputs, fits_a_tensor, fitted, require_tensors
 from .kernel_steps import IS_INNER, SEED
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .portable import Portable
@@ -76,20 +76,21 @@ class StrictRunner:
         target: Backend | None = None,
         rounds: Callable[[ir.Node], bool] = lambda node: True,
     ) -> None:
-        backend = OnnxruntimeCpu(opset_of(model))
         self._model = model = model.clone()
         load_small_weights(model)
         InlineFunctions()(model)
+        move_external_weights_out_of_bodies(model)
         SettleDtypes()(model)
         rounding = Rounding(target, rounds)
         rounding.write_out_kernels(model)
         faulty = {node for node in model.graph.all_nodes() if _has_the_cpus_faults(node, target)}
+        require_tensors(model)
         self._seed = model.meta.get(SEED)
         self.inputs = [value for value in fed_inputs(model) if value is not self._seed]
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         rounding.write_out_casts(model)
-        Legalize(backend, advise=False, as_is=faulty)(model)
+        Legalize(OnnxruntimeCpu(opset_of(model)), advise=False, as_is=faulty)(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
@@ -192,7 +193,7 @@ def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:
             behind |= dict.fromkeys(node.outputs, operands)
             continue
         for position, value in enumerate(node.outputs):
-            if is_used(value) and isinstance(value.type, ir.TensorType) and value.dtype in TO_TORCH:
+            if is_used(value) and fits_a_tensor(value):
                 unrounded = (
                     operand(node) if is_op(node, "Cast") and value.dtype in HALVES else value
                 )

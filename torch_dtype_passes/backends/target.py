@@ -13,11 +13,18 @@ from .onnxruntime_cpu import OnnxruntimeCpu
 from .onnxruntime_cuda import OnnxruntimeCuda
 from .onnxruntime_webgpu import OnnxruntimeWebGpu
 from .portable import Portable
-from .tensorrt import TensorRt
+from .tensorrt import TensorRt, TensorRtRtx
 
 _BACKENDS = {
     backend.name: backend
-    for backend in (Portable, OnnxruntimeCpu, OnnxruntimeCuda, OnnxruntimeWebGpu, TensorRt)
+    for backend in (
+        Portable,
+        OnnxruntimeCpu,
+        OnnxruntimeCuda,
+        OnnxruntimeWebGpu,
+        TensorRt,
+        TensorRtRtx,
+    )
 }
 
 
@@ -27,7 +34,7 @@ class Target:
 
     Attributes:
         base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-cuda"``,
-            ``"onnxruntime-webgpu"`` or ``"tensorrt"``.
+            ``"onnxruntime-webgpu"``, ``"tensorrt"`` or ``"tensorrt-rtx"``.
         unsupported_dtypes: Dtypes that the backend stores and casts, but does not compute in.
         op_dtypes: For an ONNX op's name, the only dtypes that the backend runs it in.
         allow_narrowing: Whether an op may run in a dtype that loses precision or range, when the

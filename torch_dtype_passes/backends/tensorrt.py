@@ -1,7 +1,8 @@
-"""TensorRT, strongly typed, from a table of what its builder took."""
+"""TensorRT, strongly typed: what the RTX edition's builder took, and what mainline adds."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -10,7 +11,9 @@ from ..onnx.graphs import HALVES, DataType, constant_of, drop_unused_outputs, is
 from ..onnx.identities import subtract_the_maximum
 from ..onnx.signatures import Binding, Signature
 from .kernels import kernel_table
+from .tensorrt_limits import TAKE_NO_VECTOR, is_fused, objection_to
 from .tensorrt_workarounds import (
+    dequantize_by_hand,
     eye_of_any_size,
     in_lower_case,
     in_two_dimensions,
@@ -19,7 +22,6 @@ from .tensorrt_workarounds import (
 )
 
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
-_TAKE_NO_VECTOR = ("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
 # How its parser writes these ops. Each step is a layer in the op's own dtype.
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "LogSoftmax": lambda op, x: op("Log", op.show(op("Softmax", x, **op.options))),
@@ -29,23 +31,25 @@ _STEPS: Mapping[str, Callable[..., ir.Value]] = {
 }
 
 
-class TensorRt(Backend):
-    name = "tensorrt"
+class TensorRtRtx(Backend):
+    name = "tensorrt-rtx"
+    tables: ClassVar[tuple[str, ...]] = (name,)
     workarounds = MappingProxyType(
         {
             "Cast": wrap_bytes,
             "Einsum": in_lower_case,
             "EyeLike": eye_of_any_size,
             "ReduceLogSumExp": subtract_the_maximum,
-            **dict.fromkeys(("LayerNormalization", "MaxPool"), drop_unused_outputs),
-            **dict.fromkeys(_TAKE_NO_VECTOR, in_two_dimensions),
+            **dict.fromkeys(("Attention", "LayerNormalization", "MaxPool"), drop_unused_outputs),
+            **dict.fromkeys(TAKE_NO_VECTOR, in_two_dimensions),
             **dict.fromkeys(
                 ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"),
                 skip_for_a_scalar,
             ),
         }
     )
-    written_out = ("LogSoftmax",)
+    rewrites = MappingProxyType({"DequantizeLinear": dequantize_by_hand})
+    lacks_domains = ("ai.onnx.",)
     # Its builder may choose such a kernel. A tensor core takes 16 terms at a time.
     half_sums = MappingProxyType(dict.fromkeys(("MatMul", "Gemm", "Linear", "Einsum"), 16))
     stand_ins = MappingProxyType(
@@ -61,11 +65,23 @@ class TensorRt(Backend):
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         if node.op_type in ONLY_STORE:
             binding = {name: self.stand_ins.get(dtype, dtype) for name, dtype in binding.items()}
+        if is_op(node, "Clip") and binding["T"] == DataType.INT8:
+            return False  # It builds only with both bounds.
         can_store = self.stand_ins.keys().isdisjoint(binding.values())
-        return can_store and kernel_table(self.name).has_kernel(signature, binding)
+        if signature.name.endswith("_TRT"):  # One of its plugins.
+            return can_store
+        return can_store and any(
+            kernel_table(name).has_kernel(signature, binding) for name in self.tables
+        )
 
     def lacks(self, signature: Signature) -> bool:
-        return not kernel_table(self.name).of(signature)
+        return not any(kernel_table(name).of(signature) for name in self.tables)
+
+    def writes_out(self, node: ir.Node, signature: Signature) -> bool:
+        if is_op(node, "AffineGrid"):  # Its definition has branches that do not build.
+            return False
+        is_unfused = is_op(node, "Attention") and not is_fused(node)
+        return is_unfused or is_op(node, "LogSoftmax") or super().writes_out(node, signature)
 
     def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
         is_float = is_op(node, *_STEPS) and operand(node).dtype in (*HALVES, DataType.FLOAT)
@@ -81,34 +97,16 @@ class TensorRt(Backend):
         return DataType.INT32 if is_refused and not is_quantized else None
 
     def objection(self, node: ir.Node) -> str | None:
-        options = node.attributes
+        return super().objection(node) or objection_to(node)
 
-        def exceeds_one(name: str) -> bool:
-            return max(options.get_ints(name, [1])) > 1
-
-        match node.op_type:
-            case "ScatterElements" | "ScatterND" if (
-                options.get_string("reduction", "none") != "none"
-            ):
-                return "with a reduction"
-            case "MaxPool" | "LayerNormalization" if len(node.outputs) > 1:
-                return "with more than its first output"
-            case "MaxPool" | "AveragePool" if exceeds_one("dilations"):
-                return "with a dilation"
-            case "ConvTranspose" if exceeds_one("strides") and exceeds_one("dilations"):
-                return "with both a stride and a dilation"
-            case "Conv" | "ConvTranspose" if (
-                shape := operand(node, 1).shape
-            ) and shape.is_dynamic():
-                return "with weights of a dynamic size"
-            case "EyeLike" if (shape := operand(node).shape) and shape.is_dynamic():
-                return "of a dynamic size"
-            case op if op in _TAKE_NO_VECTOR and len(operand(node).shape or ()) == 1:
-                return "on a vector"
-            case "Resize" if options.get_int("antialias"):
-                return "with antialiasing"
-            case "STFT" if node.inputs[2:3] not in ((), (None,)) and not constant_of(
-                operand(node, 2)
-            ):
-                return "with a window that is no constant"
+    def warning(self, node: ir.Node) -> str | None:
+        if is_op(node, "QuantizeLinear") and node.outputs[0].dtype == DataType.UINT8:
+            return "reads uint8 codes as int8, so they end at 127. Quantize the model to int8"
         return None
+
+
+class TensorRt(TensorRtRtx):
+    """The two share a parser. No builder of this edition runs without a GPU."""
+
+    name = "tensorrt"
+    tables = (TensorRtRtx.name, name)

@@ -4,15 +4,19 @@ import string
 
 import onnx_ir as ir
 
+from ..errors import DtypeError
+from ..onnx.building import Builder, apply_rewrite
 from ..onnx.graphs import (
     DataType,
     cast_before,
     follow_with,
     is_used,
+    name_of,
     new_node,
     operand,
 )
-from ..onnx.identities import Builder, apply_rewrite, wrap_before_cast
+from ..onnx.identities import wrap_before_cast
+from ..onnx.metadata import origin_of
 
 
 def wrap_bytes(cast: ir.Node) -> None:
@@ -73,3 +77,23 @@ def _eye(op: Builder, like: ir.Value) -> ir.Value:
     rows, columns = (op("Range", 0, op("Gather", sizes, axis), 1) for axis in (0, 1))
     diagonal = op("Add", op("Flatten", rows, axis=1), op.node.attributes.get_int("k", 0))
     return cast_before(op.node, op("Equal", diagonal, columns), dtype, "target")
+
+
+def dequantize_by_hand(op: Builder, codes: ir.Value, scale: ir.Value, *zero: ir.Value) -> ir.Value:
+    """For codes of a dtype that it does not dequantize, such as those of a bias."""
+    dtype, rank = op.node.outputs[0].dtype, None if codes.shape is None else len(codes.shape)
+    is_one_scale = scale.shape is not None and all(size == 1 for size in scale.shape)
+    is_whole = codes.dtype is not None and codes.dtype.is_integer() and codes.dtype.bitwidth > 8
+    if not is_whole or op.options.get("block_size") or not (is_one_scale or rank == 1):
+        raise DtypeError.at(
+            origin_of(op.node),
+            f"TensorRT cannot dequantize {name_of(codes.dtype)} codes of this form",
+            "Quantize the model symmetrically, to int8, int4 or float8_e4m3fn",
+        )
+    assert dtype is not None
+    op.dtype = DataType.FLOAT
+    numbers, factor, *offset = (
+        cast_before(op.node, v, op.dtype, "target") for v in (codes, scale, *zero)
+    )
+    result = op("Mul", op("Sub", numbers, *offset) if offset else numbers, factor)
+    return cast_before(op.node, result, dtype, "target")

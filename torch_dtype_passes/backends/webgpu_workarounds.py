@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from typing import Any
 
 import onnx_ir as ir
 
+from ..onnx.building import Builder
 from ..onnx.graphs import (
     DataType,
     cast_before,
@@ -15,7 +17,6 @@ from ..onnx.graphs import (
     operand,
     values_read,
 )
-from ..onnx.identities import Builder
 
 # WebGPU promises a shader 8 buffers, and one of them is the input. A device may have more.
 _MOST_RESULTS = 7
@@ -54,8 +55,16 @@ def split_in_stages(split: ir.Node) -> None:
     bounds = list(itertools.pairwise([*range(0, count, in_each), count]))
     parts, totals = _grouped(op, sizes, bounds)
 
-    def new_split(x: ir.Value, lengths: ir.Value, results: int) -> ir.Node:
-        node = ir.node("Split", [x, lengths], {"axis": axis}, num_outputs=results)
+    def new_split(x: ir.Value, lengths: Any, results: int) -> ir.Node:
+        node = ir.node("Split", [x], {"axis": axis}, num_outputs=results, version=split.version)
+        if isinstance(lengths, list) and op.opset < 13:
+            node.attributes.add(ir.AttrInt64s("split", lengths))
+        else:
+            op.require("a Split of computed sizes", since=13)
+            node.resize_inputs(2)
+            node.replace_input_with(
+                1, op.constant(lengths) if isinstance(lengths, list) else lengths
+            )
         node.metadata_props.update(split.metadata_props)
         for value in node.outputs:
             value.type = x.type
@@ -90,11 +99,11 @@ def _sizes_of_parts(op: Builder) -> ir.Value | list[int]:
 
 def _grouped(
     op: Builder, sizes: ir.Value | list[int], bounds: list[tuple[int, int]]
-) -> tuple[list[ir.Value], ir.Value]:
+) -> tuple[list[Any], Any]:
     """The sizes in each group, and the size of each group."""
     if isinstance(sizes, list):
         groups = [sizes[start:end] for start, end in bounds]
-        return list(map(op.constant, groups)), op.constant(list(map(sum, groups)))
+        return groups, list(map(sum, groups))
     parts = [op("Gather", sizes, list(range(*bound))) for bound in bounds]
     return parts, op("Concat", *(op("ReduceSum", part) for part in parts), axis=0)
 

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from ..atomic import require_writable
 from ..errors import InputError
 from ..fx.nodes import dtype_of
-from ..onnx.loading import external_tensors
+from ..onnx.external_weights import external_tensors
 from ..rules.lattice import name_of
 from ..verification.samples import Call, tensor_from, user_inputs
 

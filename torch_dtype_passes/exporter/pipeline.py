@@ -6,20 +6,23 @@ from collections.abc import Iterator
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 from onnxscript import version_converter
 from torch.export import ExportedProgram
 
-from ..backends.kernels import is_known_op
 from ..backends.target import Target, backend_for
 from ..compat.fakes import is_fake
-from ..errors import DtypeError
+from ..onnx.building import note_opset
+from ..onnx.external_weights import load_weights_that_fit
 from ..onnx.graphs import opset_of
-from ..onnx.loading import load_weights_that_fit
 from ..onnx.lowering_record import lowering_record_of
-from ..onnx.metadata import keeping_metadata, origin_of, record_example_sizes
+from ..onnx.metadata import keeping_metadata, naming_nodes, record_example_sizes
 from ..onnx.optimizer import Optimize
-from ..onnx.passes.check_validity import CheckValidity
+from ..onnx.passes.check_validity import (
+    FOR_A_GIVEN_GRAPH,
+    CheckValidity,
+    blaming_invalid_nodes,
+    require_valid,
+)
 from ..onnx.passes.expand_functions import ExpandFunctions
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.label_casts import LabelCasts
@@ -31,9 +34,8 @@ from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
 from ..onnx.passes.replace_dtypes import ReplaceDtypes, require_interface
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.passes.slice_sequences import SliceSequences
+from ..onnx.tidying import infer_shapes, store_constants_as_the_opset_can
 from ..reasons import TARGET_KEY
-
-_FOR_A_GIVEN_GRAPH = "Export the model again, or mend that node"
 
 
 def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
@@ -87,18 +89,23 @@ def _hiding_weights_without_data(model: ir.Model) -> Iterator[None]:
 
 def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Target) -> ir.Model:
     """A copy, sharing the weights, of a model from any exporter."""
-    if exported is None:  # A graph with a loose end cannot even be copied.
-        CheckValidity(_FOR_A_GIVEN_GRAPH, types=False)(model)
-    model = model.clone()
-    LabelCasts(exported)(model)
-    InlineFunctions()(model)
-    if exported is None:
-        _take_in(model)
-    MendAttributes()(model)
-    SettleDtypes()(model)
-    RemoveStockUpcasts()(model)
-    _fit_to_target(model, target)
-    CheckValidity(_FOR_A_GIVEN_GRAPH)(model)
+    is_given = exported is None
+    if is_given:  # A graph with a loose end cannot even be copied.
+        require_valid(model, types=False)
+    given, model = model, model.clone()
+    with (
+        blaming_invalid_nodes(given),
+        naming_nodes(model) if is_given else contextlib.nullcontext(),
+    ):
+        LabelCasts(exported)(model)
+        InlineFunctions()(model)
+        if is_given:
+            _take_in(model)
+        MendAttributes(as_in_eager=not is_given)(model)
+        SettleDtypes()(model)
+        RemoveStockUpcasts()(model)
+        _fit_to_target(model, target)
+        CheckValidity(FOR_A_GIVEN_GRAPH)(model)
     if exported is not None:
         record_example_sizes(model, exported)
     if record := lowering_record_of(exported, model):
@@ -109,12 +116,8 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
 def _take_in(model: ir.Model) -> None:
     """Checks a graph that comes from elsewhere, and fills in the shapes that it did not store."""
     load_weights_that_fit(model)
-    for node in model.graph.all_nodes():
-        if not is_known_op(node):
-            raise DtypeError.at(
-                origin_of(node), "ONNX has no such op", "Give a custom op a domain of its own"
-            )
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    require_valid(model, types=False)  # What was in functions.
+    infer_shapes(model)
     # Where torch left operands of two dtypes, it meant its own promotion. Others may not have.
     SettleDtypes(repair=model.producer_name == "pytorch")(model)
 
@@ -122,15 +125,19 @@ def _take_in(model: ir.Model) -> None:
 def _fit_to_target(model: ir.Model, target: Target) -> None:
     backend = backend_for(target, opset_of(model))
     require_interface(model, backend)  # Before an op's error can hide the real cause.
+    note_opset(model)
     SliceSequences()(model)
     while ExpandFunctions(backend)(model).modified:
         SettleDtypes()(model)
     LabelCasts()(model)
     RemoveRedundantCasts()(model)
-    Legalize(backend)(model)
+    Legalize(backend, as_is=backend.left_unrefined(model))(model)
     RemoveRedundantCasts()(model)
     ReplaceDtypes(backend)(model)
     MakeNamesUnique()(model)
+    store_constants_as_the_opset_can(model)
+    if any(not node.domain for node in model.graph.all_nodes()):
+        model.opset_imports[""] = opset_of(model)
     # The exporter writes IR version 10 at any opset. No lower one has metadata on nodes.
     opsets = [onnx.helper.make_opsetid("", opset_of(model))]
-    model.ir_version = max(model.ir_version, 10, onnx.helper.find_min_ir_version_for(opsets))
+    model.ir_version = max(model.ir_version, 10, onnx.helper.find_min_ir_version_for(opsets, True))

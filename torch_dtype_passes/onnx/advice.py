@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import re
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -43,16 +44,16 @@ def _opset_that_runs(
 def log_avoidable_casts(widened: Iterable[tuple[ir.Node, Binding]], backend: Backend) -> None:
     newer = [other for other in _at_other_opsets(backend) if other.opset > backend.opset]
     avoidable = {
-        node.op_type: opset
+        node.op_type: (opset, _at_opset(opset, node))
         for node, binding in widened
         if (opset := _opset_that_runs(node, binding, newer, with_casts=False))
     }
     if avoidable:
         _logger.warning(
-            "At opset %d, %s run in a wider dtype. opset_version=%d would avoid those casts.",
+            "At opset %d, %s run in a wider dtype. %s would avoid those casts.",
             backend.opset,
             ", ".join(sorted(avoidable)),
-            max(avoidable.values()),
+            max(avoidable.values())[1],
         )
 
 
@@ -61,11 +62,10 @@ def log_ops_on_the_cpu(nodes: Iterable[ir.Node], backend: Backend) -> None:
     for node in nodes:
         if signature := signature_of(node, backend.opset):
             binding = signature.binding(node)
-            opsets[node.op_type] = _opset_that_runs(node, binding, others, with_casts=True)
+            opset = _opset_that_runs(node, binding, others, with_casts=True)
+            opsets[node.op_type] = opset and _at_opset(opset, node)
     if opsets:
-        remedies = (
-            f" opset_version={n} would keep {op} on the GPU." for op, n in opsets.items() if n
-        )
+        remedies = (f" {how} would keep {op} on the GPU." for op, how in opsets.items() if how)
         _logger.warning(
             "At opset %d, %s runs %s on the CPU.%s",
             backend.opset,
@@ -94,6 +94,31 @@ def log_long_half_sums(model: ir.Model, backend: Backend) -> None:
         )
 
 
+def log_departures(model: ir.Model, backend: Backend) -> None:
+    found = {backend.warning(node): node for node in reversed(list(model.graph.all_nodes()))}
+    for warning, node in found.items():
+        if warning:
+            _logger.warning("%s: %s %s.", origin_of(node), backend.name, warning)
+
+
+def other_way(node: ir.Node, backend: Backend, usually: str = "Write it with other ops") -> str:
+    """The remedy for a node that no cast or rewrite makes run."""
+    signature = signature_of(node, backend.opset)
+    if re.search("Quantize|QLinear|Integer|NBits", node.op_type):
+        return "Quantize the model symmetrically, to int8 with QuantizeLinear and DequantizeLinear"
+    if signature and signature.is_contrib:
+        return "It is one runtime's own op: start from the file that its optimizer was given"
+    return usually
+
+
+def _at_opset(opset: int, node: ir.Node) -> str:
+    return (
+        f"Converting the model to opset {opset}"
+        if origin_of(node).node
+        else f"opset_version={opset}"
+    )
+
+
 def opt_in(backend: Backend) -> str:
     return (
         f"pass target=Target({backend.name!r}, allow_narrowing=True) "
@@ -112,12 +137,15 @@ def refusal(
         else " and ".join(dict.fromkeys(map(name_of, culprits)))
     )
     problem = (
-        f"the target {backend.name!r} has no exact way to run {node.op_type} in {dtypes} "
+        f"the target {backend.name!r} has no exact way to run {signature.name} in {dtypes} "
         f"at opset {backend.opset}"
     )
     if narrowed is None:
         opset = _opset_that_runs(node, binding, _at_other_opsets(backend), with_casts=False)
-        remedy = f"Pass opset_version={opset}" if opset else "Write it with other ops or dtypes"
+        remedy = other_way(node, backend, "Write it with other ops or dtypes")
+        if opset:
+            is_given = origin_of(node).node
+            remedy = f"Convert it to opset {opset}" if is_given else f"Pass opset_version={opset}"
         return DtypeError.at(origin_of(node), problem, f"{remedy}, or choose another target")
     narrow = next(name_of(dtype) for name, dtype in narrowed.items() if dtype != binding[name])
     remedy = f"To run it in {narrow}, {opt_in(backend)}, or convert its operands in the model"

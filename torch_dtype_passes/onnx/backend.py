@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from .graphs import READS_SHAPE, DataType, is_op, operand
-from .signatures import Binding, Signature, signature_of
+from .metadata import has_eager_source
+from .signatures import Binding, Signature, is_typed, signature_of
 
 NEWEST_OPSET = 25  # The newest that the exporter converts to.
 ONLY_STORE = READS_SHAPE | {"Cast", "Constant", "Identity"}
+_MODES = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "STRING", "STRINGS")}
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,17 @@ class Backend:
     name: ClassVar[str] = "onnx"
     # For an op whose kernel gives wrong answers, or rejects a node: what mends such a node.
     workarounds: ClassVar[Mapping[str, Callable[[ir.Node], None]]] = {}
+    # The ops whose workaround only gives eager's last digits, which may decide a phase.
+    refinements: ClassVar[Collection[str]] = ()
     # For an op that it lacks in every dtype: how to write it with those that it has.
     rewrites: ClassVar[Mapping[str, Callable[..., ir.Value]]] = {}
-    # The ops that it computes by a poor formula, and that get their ONNX definition instead.
-    written_out: ClassVar[Collection[str]] = ()
     # For a product whose float16 kernel keeps its sum in half: the terms that go into one rounding.
     # "Linear" is a Gemm with a transposed weight.
     half_sums: ClassVar[Mapping[str, int]] = {}
     # For a dtype that it cannot even store: the one that takes its place.
     stand_ins: ClassVar[Mapping[DataType, DataType]] = {}
+    # How the names of ONNX's other domains start, where it has none of their ops.
+    lacks_domains: ClassVar[tuple[str, ...]] = ()
     # The backend on the CPU to which it hands the ops that it lacks.
     falls_back_on: ClassVar["type[Backend] | None"] = None
 
@@ -70,8 +74,16 @@ class Backend:
         """Whether it is known to have the op in no dtype at all."""
         return False
 
+    def writes_out(self, node: ir.Node, signature: Signature) -> bool:
+        """Whether the node gets its ONNX definition, as the backend's own is poor or missing."""
+        return self.lacks(signature) and not is_op(node, "Range")  # That one is a Loop.
+
     def objection(self, node: ir.Node) -> str | None:
         """What it rejects about this very node, whatever its dtypes, once workarounds have run."""
+        return f"of {node.domain}" if node.domain.startswith(self.lacks_domains) else None
+
+    def warning(self, node: ir.Node) -> str | None:
+        """How it departs from ONNX on a node that it takes, and that nothing can mend."""
         return None
 
     def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
@@ -84,6 +96,11 @@ class Backend:
         adds_in_half = is_op(node, *self.half_sums) and operand(node).dtype == DataType.FLOAT16
         return self.half_sums[name] if adds_in_half and self.runs_as_it_is(node) else None
 
+    def left_unrefined(self, model: ir.Model) -> set[ir.Node]:
+        """With no eager model behind a graph, its answer is the one that the kernels give."""
+        ops = () if has_eager_source(model) else (self.fallback or self).refinements
+        return {node for node in model.graph.all_nodes() if is_op(node, *ops)}
+
     def stand_in_for(self, value: ir.Value) -> DataType | None:
         """The dtype in which it must store this value, if that is not the value's own."""
         return self.stand_ins.get(value.dtype) if value.dtype else None
@@ -94,14 +111,17 @@ class Backend:
         return self.falls_back_on(*options) if self.falls_back_on else None
 
     def runs(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        modes = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.STRING)
-        key: tuple[Any, ...] = (node.op_type, *modes, *binding.items())
+        if is_op(node, "Constant") or not is_typed(node):
+            return is_op(node, "Constant") or self.fallback is not None or not self.lacks(signature)
+        modes = (f"{a.name}={a.value}" for a in node.attributes.values() if a.type in _MODES)
+        given = (value is not None and value.name != "" for value in (*node.inputs, *node.outputs))
+        key: tuple[Any, ...] = (signature.name, *modes, *given, len(node.inputs), *binding.items())
         if signature.schema.has_context_dependent_function:  # type: ignore[attr-defined]
-            key += (len(node.inputs), str(dict(node.attributes)))
+            key += (str(dict(node.attributes)),)
         if key not in self._answers:
             self._answers[key] = (
                 all(dtype in signature.allowed[name] for name, dtype in binding.items())
-                and self._is_permitted(node.op_type, signature, binding)
+                and self._is_permitted(signature.name, signature, binding)
                 and self.implements(node, signature, binding)
             )
         return self._answers[key]

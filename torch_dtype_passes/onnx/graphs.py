@@ -63,7 +63,19 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """The subgraphs of a control flow node."""
-    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    graphs = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return [graph for graph in graphs if graph is not None]
+
+
+def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
+    """Those in its functions too."""
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield from (function.graph, *function.subgraphs())
+
+
+def is_sequence_op(node: ir.Node) -> bool:
+    return not node.domain and "Sequence" in node.op_type and node.op_type != "ReverseSequence"
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
@@ -84,9 +96,9 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
-def drop_unused_outputs(node: ir.Node) -> None:
-    """For an op whose outputs after the first are optional."""
-    while len(node.outputs) > 1 and not is_used(node.outputs[-1]):
+def drop_unused_outputs(node: ir.Node, required: int = 1) -> None:
+    """For an op whose later outputs are optional."""
+    while len(node.outputs) > required and not is_used(node.outputs[-1]):
         node.resize_outputs(len(node.outputs) - 1)
 
 
@@ -118,6 +130,7 @@ def new_node(
     """A node with one output, attributed to the same source as ``like``. Not yet in a graph."""
     node = ir.node(op_type, inputs, attributes, metadata_props=dict(like.metadata_props))
     node.metadata_props.pop(REASON_KEY, None)
+    node.version = None if like.domain else like.version
     node.outputs[0].type = ir.TensorType(dtype)
     return node
 
@@ -203,6 +216,9 @@ def converted_number(value: ir.Value, dtype: DataType | None) -> np.ndarray | No
     if not {TO_TORCH.get(tensor.dtype), TO_TORCH.get(dtype)} <= lattice.FLOATS | lattice.INTEGRAL:
         return None
     number = tensor.numpy().item()
+    is_cut = tensor.dtype.is_floating_point() and dtype.is_integer()
+    if is_cut and not dtype.min <= number <= dtype.max:
+        return None  # Each backend has its own answer.
     if not np.isfinite(number) and not dtype.is_floating_point():
         return None
     converted = lattice.convert_number(number, TO_TORCH[dtype])

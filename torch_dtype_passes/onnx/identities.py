@@ -3,53 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from ..reasons import MENDED_KEY, REASON_KEY
+from .building import Builder, apply_rewrite
 from .graphs import (
     PICKS_VALUES,
     DataType,
     cast_before,
-    insert_before,
     is_lossless,
     is_op,
-    new_constant,
-    new_node,
     operand,
     set_dtype,
 )
 
 
-class Builder:
-    """Emits ops, in the dtype of the node being rewritten, in front of it."""
-
-    def __init__(self, node: ir.Node, dtype: DataType | None = None) -> None:
-        dtype = dtype or operand(node).dtype
-        assert dtype is not None
-        self.node, self.dtype = node, dtype
-        self.emitted: list[ir.Node] = []
-
-    def __call__(
-        self, op_type: str, *operands: Any, to_dtype: DataType | None = None, **attributes: Any
-    ) -> ir.Value:
-        inputs = [o if isinstance(o, ir.Value | None) else self.constant(o) for o in operands]
-        dtype = DataType.BOOL if op_type in ("Equal", "Less", "Greater", "Not") else self.dtype
-        self.emitted.append(new_node(op_type, inputs, self.node, to_dtype or dtype, **attributes))
-        return insert_before(self.node, self.emitted[-1])
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The attributes of the node being rewritten."""
-        return {name: attribute.value for name, attribute in self.node.attributes.items()}
-
-    def constant(self, numbers: Any, dtype: DataType | None = None) -> ir.Value:
-        return new_constant(np.array(numbers, (dtype or self.dtype).numpy()), self.node)
-
-
-def _clip(
-    op: Builder, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None
-) -> ir.Value:
+def _clip(op: Builder, x: ir.Value, low: Any = None, high: Any = None) -> ir.Value:
+    low, high = op.options.get("min", low), op.options.get("max", high)  # So before opset 11.
     x = op("Identity", x) if low is None else op("Max", x, low)
     return x if high is None else op("Min", x, high)
 
@@ -60,7 +30,7 @@ def _unchanged(op: Builder, x: ir.Value) -> ir.Value:
 
 def _atan(op: Builder, x: ir.Value) -> ir.Value:
     """The float32 angle, plus the rest: an angle so small that it equals its tangent."""
-    x = op("Clip", x, -1e300, 1e300)
+    x = op("Min", op("Max", x, -1e300), 1e300)
     rough = op("Atan", cast_before(op.node, x, DataType.FLOAT, "target"))
     set_dtype(rough, DataType.FLOAT)
     angle = cast_before(op.node, rough, DataType.DOUBLE, "target")
@@ -110,17 +80,6 @@ def _shifted_log_sum_exp(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir
     return op("Add", rest, op("ReduceMax", top, *axes, **op.options))
 
 
-def apply_rewrite(
-    node: ir.Node, rewrite: Callable[..., ir.Value], builder: Builder | None = None
-) -> list[ir.Node]:
-    """Replaces the node, and returns the new ones."""
-    builder = builder or Builder(node)
-    result = rewrite(builder, *node.inputs)
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], node.outputs, [result])
-    return builder.emitted
-
-
 Rewrite = Callable[..., ir.Value]
 _FOR_ALL: dict[str, Rewrite] = {
     "Relu": lambda op, x: op("Max", x, 0),
@@ -162,7 +121,7 @@ def reduce_bools(op: Builder, x: ir.Value, *axes: ir.Value | None) -> ir.Value:
 
 
 def rewrite_for(node: ir.Node) -> Rewrite | None:
-    dtype = operand(node).dtype if node.inputs else None
+    dtype = operand(node).dtype if node.inputs and not node.domain else None
     if dtype in (None, DataType.BOOL):
         return None
     specific = (

@@ -16,6 +16,7 @@ from ..origin import Origin, source_line
 from ..reasons import OP_KEY
 
 _SIZES_KEY = "pkg.torch_dtype_passes.example_sizes"
+_NODE_KEY = "pkg.torch_dtype_passes.given_node"  # Never stored.
 
 
 def every_node(model: ir.Model) -> Iterator[ir.Node]:
@@ -32,6 +33,28 @@ def keeping_metadata(model: ir.Model) -> Iterator[None]:
     for node in model.graph.all_nodes():
         if not node.metadata_props:
             node.metadata_props.update(saved.get(node.outputs[0].name, {}))
+
+
+def has_eager_source(model: ir.Model) -> bool:
+    """Whether it says which PyTorch ops it was translated from."""
+    return any("pkg.torch.onnx.fx_node" in node.metadata_props for node in every_node(model))
+
+
+def describe_node(node: ir.Node) -> str:
+    """So that the user finds it in the file, where a node need not have a name."""
+    if node.name or not node.outputs:
+        return f"node {node.name!r}"
+    return f"the node that makes {node.outputs[0].name!r}"
+
+
+@contextlib.contextmanager
+def naming_nodes(model: ir.Model) -> Iterator[None]:
+    """Inside this block, an error names the given node, even once others have replaced it."""
+    for node in every_node(model):
+        node.metadata_props[_NODE_KEY] = describe_node(node)
+    yield
+    for node in every_node(model):
+        node.metadata_props.pop(_NODE_KEY, None)
 
 
 def record_example_sizes(model: ir.Model, exported: ExportedProgram) -> None:
@@ -80,4 +103,5 @@ def origin_of(node: ir.Node) -> Origin:
         node.metadata_props.get(OP_KEY) or (classes[-1] if classes else node.op_type),
         scopes[-1] if scopes else "",
         source_line(node.metadata_props.get("pkg.torch.onnx.stack_trace")),
+        node.metadata_props.get(_NODE_KEY, ""),
     )

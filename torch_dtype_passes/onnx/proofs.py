@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from .graphs import MOVES_VALUES, READS_SHAPE, DataType, constant_of, is_op, operand
+from .graphs import MOVES_VALUES, READS_SHAPE, DataType, constant_of, is_op, operand, values_read
 
 _WITHIN_ONE = ("Cos", "Erf", "HardSigmoid", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh")
 # The size of these results is a value, so they are as large as any tensor.
@@ -32,6 +32,20 @@ def shape_arithmetic(model: ir.Model) -> set[ir.Node]:
         ):
             nodes.add(node)
     return nodes
+
+
+def depends_on_inputs(value: ir.Value) -> bool:
+    """On the numbers that the graph is given, as opposed to their shapes."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if (node := value.producer()) is None:
+            if not value.is_initializer():
+                return True
+        elif not is_op(node, *READS_SHAPE):
+            pending += (read := set(values_read(node)) - seen)
+            seen |= read
+    return False
 
 
 def computed_by(value: ir.Value) -> ir.Node | None:

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.schemas import OpSignature
 
+from .contrib import contrib_schema, full_name, is_in_onnx
 from .graphs import DataType
 
 Binding = Mapping[str, DataType]
@@ -20,6 +21,12 @@ class Signature:
     outputs: tuple[str, ...]
     allowed: Mapping[str, frozenset[DataType]]
     allowed_in_sequences: frozenset[DataType]
+    is_contrib: bool
+
+    @property
+    def name(self) -> str:
+        """With its domain, unless that is ONNX's."""
+        return full_name(self.schema.domain, self.schema.name)
 
     def typed_inputs(self, node: ir.Node) -> list[tuple[int, ir.Value, str]]:
         return _with_parameters(node.inputs, self.inputs)
@@ -36,6 +43,11 @@ class Signature:
         }
 
 
+def is_typed(node: ir.Node) -> bool:
+    """The result of a custom op may have no known dtype, and then there is nothing to go by."""
+    return all(value.type is not None for value in node.inputs if value is not None)
+
+
 def _with_parameters(
     values: Sequence[ir.Value | None], parameters: tuple[str, ...]
 ) -> list[tuple[int, ir.Value, str]]:
@@ -45,14 +57,14 @@ def _with_parameters(
 
 def signature_of(node: ir.Node, opset: int) -> Signature | None:
     """None for a custom op."""
-    return _signature(node.op_type, opset) if node.domain == "" else None
+    return _signature(node.domain, node.op_type, opset)
 
 
 @functools.cache
-def _signature(op_type: str, opset: int) -> Signature | None:
-    try:
-        schema = onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
+def _signature(domain: str, op_type: str, opset: int) -> Signature | None:
+    is_contrib = not is_in_onnx(domain, op_type, opset)
+    schema = contrib_schema(domain, op_type) if is_contrib else onnx.defs.get_schema(op_type, opset)
+    if schema is None:
         return None
     signature = OpSignature.from_op_schema(schema)
     inputs, outputs = (
@@ -66,6 +78,7 @@ def _signature(op_type: str, opset: int) -> Signature | None:
         tuple(constraint.name for constraint in outputs),
         {name: _dtypes(allowed, ir.TensorType) for name, allowed in types.items()},
         _dtypes((kind for allowed in types.values() for kind in allowed), ir.SequenceType),
+        is_contrib,
     )
 
 

@@ -1,12 +1,14 @@
 """Choosing the dtypes in which a backend can run a node, and casting its results back."""
 
 import itertools
+import re
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from .backend import Backend
 from .graphs import (
+    HALVES,
     MOVES_VALUES,
     PICKS_VALUES,
     STEP_FUNCTIONS,
@@ -25,6 +27,7 @@ from .signatures import Binding, Signature
 _INTEGERS = "UINT8 INT8 INT16 UINT16 INT32 UINT32 INT64 UINT64"
 # Narrowest first, and an integer before any float. Half is not worth widening into.
 _CANDIDATES = [getattr(DataType, name) for name in f"{_INTEGERS} FLOAT DOUBLE".split()]
+_QUANTIZED = re.compile("^Quantize|Quantized|^Q[A-Z]|NBits|Bnb4")
 
 
 def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
@@ -55,8 +58,8 @@ def _narrowest_source(node: ir.Node, signature: Signature, parameter: str) -> Da
 
 
 def _holds(node: ir.Node, dtype: DataType, wide: DataType) -> bool:
-    if is_op(node, "QuantizeLinear") and not dtype.is_floating_point():
-        return False  # Its codes saturate at the ends of their own dtype.
+    if is_op(node, "BitCast") or (_QUANTIZED.search(node.op_type) and dtype not in HALVES):
+        return False  # Codes saturate at the ends of their own dtype, and may be packed.
     if dtype.name.startswith("FLOAT8"):  # It may be moved, but never computed with.
         return node.op_type in MOVES_VALUES and wide == DataType.FLOAT
     if not is_lossless(dtype, wide):
@@ -73,7 +76,7 @@ def _first_that_runs(
     node: ir.Node, signature: Signature, backend: Backend, options: Mapping[str, list[DataType]]
 ) -> Binding | None:
     settable = {name for _, _, name in signature.typed_inputs(node)}
-    if "dtype" in node.attributes or is_op(node, "ConstantOfShape"):
+    if "dtype" in node.attributes or is_op(node, "ConstantOfShape", "DequantizeLinear"):
         settable.update(signature.outputs)
     choices = {
         name: [
@@ -94,6 +97,8 @@ def name_result_dtype(node: ir.Node, dtype: DataType) -> None:
     """For an op whose result has the dtype that an attribute gives it."""
     if "dtype" in node.attributes:
         node.attributes["dtype"] = ir.AttrInt64("dtype", int(dtype))
+    if is_op(node, "DequantizeLinear") and (node.version or 0) >= 23:
+        node.attributes["output_dtype"] = ir.AttrInt64("output_dtype", int(dtype))
     if is_op(node, "ConstantOfShape"):
         given = node.attributes.get_tensor("value", ir.tensor([0]))
         node.attributes["value"] = ir.AttrTensor(

@@ -17,7 +17,11 @@ from ..fx import nodes
 from ..onnx import graphs, metadata
 from ..onnx.loading import AnyModel, as_model
 from ..onnx.lowering_record import LoweringRecord, Scale, lowering_record_of
+from ..onnx.passes.check_validity import blaming_invalid_nodes, find_invalid
 from ..onnx.passes.label_casts import LabelCasts
+from ..onnx.passes.settle_dtypes import SettleDtypes
+from ..onnx.signatures import is_typed
+from ..onnx.tidying import infer_shapes
 from ..origin import Origin
 from ..precision_plan import PrecisionPlan
 from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
@@ -184,7 +188,9 @@ def explain(program: ExportedProgram | AnyModel) -> Explanation:
             _by_module((nodes.origin_of(node), why) for node, why in notes if why),
             lowering=lowering_record_of(program),
         )
-    return explain_model(as_model(program, "explain"), getattr(program, "exported_program", None))
+    model = as_model(program, "explain")
+    with blaming_invalid_nodes(model):
+        return explain_model(model, getattr(program, "exported_program", None))
 
 
 @graph_work()
@@ -194,8 +200,12 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
         LabelCasts(exported)(model)
     sizes = metadata.example_sizes(model)
     onnx_nodes = list(metadata.every_node(model))
+    casts = [node for node in onnx_nodes if graphs.is_op(node, "Cast", "CastLike")]
+    if not all(map(is_typed, casts)) and find_invalid(model) is None:  # Many files store no dtypes.
+        infer_shapes(model)
+        SettleDtypes()(model)
     return Explanation(
-        tuple(_onnx_cast(n, sizes) for n in onnx_nodes if graphs.is_op(n, "Cast", "CastLike")),
+        tuple(_onnx_cast(node, sizes) for node in casts),
         _by_module(
             (metadata.origin_of(n), why)
             for n in onnx_nodes

@@ -22,6 +22,7 @@ from .baseline import Baseline, Checkpoint
 from .cases import Case
 from .choices import Choices
 from .flaws import beyond_tipping, not_finite, unlike_its_distribution
+from .inspection import is_mostly_half
 from .limits import ROUNDING, Comparison, Expected, compare, compare_by
 from .measure import Metric, as_real, by_metric
 from .output_order import pair_outputs
@@ -121,7 +122,12 @@ class Checker:
             return None
         given = {TO_TORCH.get(value.dtype) for value in self.model.graph.outputs}
         has_half_interface = not HALVES.isdisjoint(taken & FLOATS or given)
-        return inside if has_half_interface or self.is_lowered or self.tolerance else None
+        is_meant = has_half_interface or self.is_lowered or self.tolerance
+        return inside if is_meant or self._is_mostly_half else None
+
+    @functools.cached_property
+    def _is_mostly_half(self) -> bool:
+        return is_mostly_half(self.model)
 
     def outputs(
         self,

@@ -1,15 +1,13 @@
-"""What is wrong with a graph before it runs: it is invalid, or its backend would not load it."""
+"""What shows before a graph runs: whether it is valid, loads, and is meant to be half."""
 
 import contextlib
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ..backends.kernels import is_known_op
 from ..compat.tracing_lock import graph_work
 from ..onnx.backend import Backend
-from ..onnx.graphs import bodies, name_of
-from ..onnx.loading import load_small_weights
+from ..onnx.graphs import HALVES, MOVES_VALUES, DataType, bodies, is_op, is_sequence_op, name_of
 from ..onnx.passes.check_validity import find_invalid
 from ..onnx.passes.expand_functions import ExpandFunctions
 from ..onnx.passes.inline_functions import InlineFunctions
@@ -28,13 +26,10 @@ class Rejection:
 def find_rejection(model: ir.Model, backend: Backend | None) -> Rejection | None:
     with contextlib.suppress(RuntimeError):  # An invalid graph may have no copy.
         model = model.clone()
-        load_small_weights(model)
     if found := find_invalid(model):
         return Rejection("invalid", *found)
     if InlineFunctions()(model).modified and (found := find_invalid(model)):
         return Rejection("invalid", *found)
-    if unknown := next((n for n in model.graph.all_nodes() if not is_known_op(n)), None):
-        return Rejection("invalid", unknown, f"ONNX has no op {unknown.op_type}")
     if backend is None:
         return None
     backend.require_opset()
@@ -53,11 +48,29 @@ def _cannot(backend: Backend, node: ir.Node) -> str | None:
             return f"hold {value.name!r} as {name_of(value.dtype)}"
     signature = signature_of(node, backend.opset)
     if signature is None or bodies(node):
-        return None
-    if "Sequence" in node.op_type and (backend.fallback or not backend.lacks(signature)):
+        return f"run {node.op_type} {objection}" if (objection := backend.objection(node)) else None
+    if is_sequence_op(node) and (backend.fallback or not backend.lacks(signature)):
         return None
     binding = signature.binding(node)
     if not any(b.runs(node, signature, binding) for b in (backend, backend.fallback) if b):
         dtypes = " and ".join(dict.fromkeys(map(name_of, binding.values())))
         return f"run {node.op_type} in {dtypes}"
     return f"run {node.op_type} {objection}" if (objection := backend.objection(node)) else None
+
+
+@graph_work()
+def is_mostly_half(model: ir.Model) -> bool:
+    """Whether most of its weights or most of its arithmetic are, which no stray cast does."""
+    model = model.clone()
+    InlineFunctions()(model)
+    SettleDtypes()(model)
+    stored = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
+    weights = [
+        (tensor.dtype, tensor.size) for tensor in stored if tensor is not None and tensor.size > 1
+    ]
+    idle = MOVES_VALUES | {"Cast", "Constant"}
+    ops = [(n.outputs[0].dtype, 1) for n in model.graph.all_nodes() if not is_op(n, *idle)]
+    return any(
+        sum(count * ((dtype in HALVES) - (dtype == DataType.FLOAT)) for dtype, count in group) > 0
+        for group in (weights, ops)
+    )

@@ -14,8 +14,9 @@ from ..backend_names import TARGETS, target_of_runner
 from ..backends.target import Target, as_target, backend_for
 from ..errors import InputError
 from ..fx.execution import tensors_in
+from ..onnx.external_weights import require_weights
 from ..onnx.graphs import opset_of
-from ..onnx.loading import AnyModel, as_model, require_weights
+from ..onnx.loading import AnyModel, as_model
 from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress

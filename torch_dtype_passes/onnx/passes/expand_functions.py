@@ -23,7 +23,7 @@ from ..graphs import (
     is_op,
     operand,
 )
-from ..signatures import signature_of
+from ..signatures import is_typed, signature_of
 
 _DOMAIN = "pkg.torch_dtype_passes.expanded"
 # Their definitions add 1 to a small number or take it away, and in half little would be left.
@@ -39,9 +39,9 @@ class ExpandFunctions(ir.passes.InPlacePass):
         count = 0
         for node in list(model.graph.all_nodes()):
             signature = signature_of(node, self._backend.opset)
-            if signature is None or is_op(node, "CastLike"):
+            if signature is None or is_op(node, "CastLike") or not is_typed(node):
                 continue
-            if not (self._backend.lacks(signature) or is_op(node, *self._backend.written_out)):
+            if not self._backend.writes_out(node, signature):
                 continue
             if function := _definition(node, signature.schema, self._backend.opset):
                 if is_op(node, *_CANCELS) and operand(node).dtype in HALVES:
@@ -60,7 +60,7 @@ class ExpandFunctions(ir.passes.InPlacePass):
 def _definition(node: ir.Node, schema: Any, opset: int) -> ir.Function | None:
     if bodies(node) or not (schema.has_function or schema.has_context_dependent_function):
         return None
-    drop_unused_outputs(node)
+    drop_unused_outputs(node, max(schema.min_output, 1))
     if versions := [n for n in schema.function_opset_versions if n <= opset]:
         body = schema.get_function_with_opset_version(max(versions))
     elif versions := [n for n in schema.context_dependent_function_opset_versions if n <= opset]:
@@ -74,6 +74,9 @@ def _definition(node: ir.Node, schema: Any, opset: int) -> ir.Function | None:
         return None
     proto = onnx.FunctionProto.FromString(body)
     del proto.output[len(node.outputs) :]
+    made = {name for inner in proto.node for name in inner.output}
+    for name in (name for name in proto.output if name not in made):  # The node left it out.
+        proto.node.append(onnx.helper.make_node("Identity", proto.output[:1], [name]))
     function = ir.serde.deserialize_function(proto)
     function.opset_imports[""] = opset
     for name, attribute in schema.attributes.items():

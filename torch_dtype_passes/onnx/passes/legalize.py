@@ -9,14 +9,15 @@ integer arithmetic wraps at each op, and a step function such as ``y > 1`` reads
 An op is left to a GPU backend's CPU fallback, and marked, only if no cast or rewrite avoids that.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
 from ...errors import DtypeError
 from ...reasons import ON_CPU_KEY
-from ..advice import log_avoidable_casts, log_ops_on_the_cpu, refusal
+from ..advice import log_avoidable_casts, log_departures, log_ops_on_the_cpu, other_way, refusal
 from ..backend import Backend
+from ..building import apply_rewrite, note_opset
 from ..graphs import (
     HALVES,
     DataType,
@@ -24,15 +25,16 @@ from ..graphs import (
     cast_before,
     cast_result,
     is_op,
+    is_sequence_op,
     is_used,
     name_of,
     require_typed_casts,
     set_dtype,
 )
-from ..identities import apply_rewrite, reduce_bools, rewrite_for
+from ..identities import reduce_bools, rewrite_for
 from ..metadata import origin_of
 from ..proofs import shape_arithmetic
-from ..signatures import Binding, Signature, signature_of
+from ..signatures import Binding, Signature, is_typed, signature_of
 from ..wide_regions import WideRegions
 from ..widening import find_narrowing, find_widening
 
@@ -52,17 +54,22 @@ class Legalize(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         backend, before = self._backend, _state(model)
         backend.require_opset()
+        note_opset(model)
         planner = _Planner(backend, shape_arithmetic(model) if backend.fallback else set())
         for graph in model.graphs():
             _widen_sequences(graph, backend)
             WideRegions(graph, planner.plan(graph), backend).apply()
-            for node in [node for node in graph if node not in self._as_is]:
+            planned = dict.fromkeys(graph)
+            for node in (node for node in planned if node not in self._as_is):
                 _work_around(node, backend.fallback if node in planner.on_cpu else backend)
+            added = [node for node in graph if node not in planned]
+            WideRegions(graph, planner.plan(added), backend).apply()
         _mark_ops_on_the_cpu(model, backend)
         if self._advise:
             log_avoidable_casts(planner.widened, backend)
             on_cpu = (node for node in model.graph.all_nodes() if ON_CPU_KEY in node.metadata_props)
             log_ops_on_the_cpu(on_cpu, backend)
+            log_departures(model, backend)
         return ir.passes.PassResult(model, _state(model) != before)
 
 
@@ -76,10 +83,10 @@ class _Planner:
         self.widened: list[tuple[ir.Node, Binding]] = []  # With the dtypes that each had.
         self.on_cpu: set[ir.Node] = set()
 
-    def plan(self, graph: ir.Graph) -> dict[ir.Node, Binding]:
+    def plan(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, Binding]:
         """New dtypes for each node that needs them. Rewrites those for which there are none."""
         plans: dict[ir.Node, Binding] = {}
-        pending = list(graph)[::-1]
+        pending = list(nodes)[::-1]
         while pending:
             node = pending.pop()
             signature = signature_of(node, self.backend.opset)
@@ -95,22 +102,24 @@ class _Planner:
     def _way_to_run(self, node: ir.Node, signature: Signature) -> Binding | list[ir.Node]:
         """The dtypes to run the node in, or the nodes that have replaced it."""
         backend, fallback, own = self.backend, self.backend.fallback, signature.binding(node)
-        if "Sequence" in node.op_type and (fallback or not backend.lacks(signature)):
+        if is_sequence_op(node) and (fallback or not backend.lacks(signature)):
             return own
         if backend.runs(node, signature, own):
             return _widened_if_wrong(node, signature, backend) or own
+        if not is_typed(node):
+            raise refusal(node, signature, backend, None)
         if fallback and node in self.sizes and fallback.runs(node, signature, own):
             return own  # Sizes live on the CPU anyway.
         if is_op(node, "ReduceMax", "ReduceMin") and own["T"] == DataType.BOOL:
             return apply_rewrite(node, reduce_bools)
         for where in filter(None, (backend, fallback)):
-            if binding := find_widening(node, signature, where):
+            if (binding := find_widening(node, signature, where)) is not None:
                 if where is fallback:
                     self.on_cpu.add(node)
                 else:
                     self.widened.append((node, own))
                 return binding
-            if rewrite := where.rewrites.get(node.op_type) or rewrite_for(node):
+            if rewrite := where.rewrites.get(signature.name) or rewrite_for(node):
                 return apply_rewrite(node, rewrite)
         narrowed = find_narrowing(node, signature, backend)
         if narrowed is None and fallback:
@@ -130,14 +139,14 @@ def _widened_if_wrong(node: ir.Node, signature: Signature, backend: Backend) -> 
 
 def _work_around(node: ir.Node, backend: Backend | None) -> None:
     assert backend is not None
-    if is_op(node, *backend.workarounds):
+    if is_op(node, *backend.workarounds) and is_typed(node):
         backend.workarounds[node.op_type](node)
     is_live = node.graph is not None and any(map(is_used, node.outputs))
-    if is_live and node.domain == "" and (objection := backend.objection(node)):
+    if is_live and (objection := backend.objection(node)):
         raise DtypeError.at(
             origin_of(node),
             f"the target {backend.name!r} cannot run {node.op_type} {objection}",
-            "Write it with other ops, or choose another target",
+            f"{other_way(node, backend)}, or choose another target",
         )
 
 
@@ -156,7 +165,7 @@ def _mark_ops_on_the_cpu(model: ir.Model, backend: Backend) -> None:
 
 def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
     """ONNX has no sequence of bfloat16, so its tensors are float32 while they are in one."""
-    for node in [node for node in graph if "Sequence" in node.op_type and not bodies(node)]:
+    for node in [node for node in graph if is_sequence_op(node) and not bodies(node)]:
         signature = signature_of(node, backend.opset)
         if signature is None or DataType.BFLOAT16 in signature.allowed_in_sequences:
             continue

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 import torch
 
+from ..building import Builder
 from ..graphs import HALVES, TO_TORCH, DataType, constant_of, is_op, operand
-from ..identities import Builder
 
 
 def _filler_has_one_dimension(node: ir.Node) -> None:
@@ -38,7 +38,8 @@ def _noise_names_its_dtype(node: ir.Node) -> None:
 def _no_window_starts_in_the_padding(node: ir.Node) -> None:
     """With ``ceil_mode``, eager drops such a last window. ONNX counts it before opset 22."""
     source, result, attributes = operand(node).shape, node.outputs[0].shape, node.attributes
-    if not attributes.get_int("ceil_mode") or source is None or result is None:
+    has_own_pads = attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
+    if not (attributes.get_int("ceil_mode") and has_own_pads) or source is None or result is None:
         return
     kernel = attributes["kernel_shape"].as_ints()
     rank = len(kernel)
@@ -77,7 +78,6 @@ def _real_signal_has_its_own_length(node: ir.Node) -> None:
 
 _MENDS: dict[str, Callable[[ir.Node], None]] = {
     "AveragePool": _no_window_starts_in_the_padding,
-    "Cast": _float8_overflows_as_in_eager,
     "ConstantOfShape": _filler_has_one_dimension,
     "DFT": _real_signal_has_its_own_length,
     "MaxPool": _no_window_starts_in_the_padding,
@@ -87,11 +87,17 @@ _MENDS: dict[str, Callable[[ir.Node], None]] = {
 
 
 class MendAttributes(ir.passes.InPlacePass):
+    """Without ``as_in_eager``, the graph means what ONNX says, and keeps its answer."""
+
+    def __init__(self, *, as_in_eager: bool = True) -> None:
+        super().__init__()
+        self._mends = _MENDS | ({"Cast": _float8_overflows_as_in_eager} if as_in_eager else {})
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
         for node in model.graph.all_nodes():
-            if node.domain == "" and node.op_type in _MENDS:
+            if node.domain == "" and node.op_type in self._mends:
                 before = (*node.inputs, *node.attributes.values())
-                _MENDS[node.op_type](node)
+                self._mends[node.op_type](node)
                 modified |= (*node.inputs, *node.attributes.values()) != before
         return ir.passes.PassResult(model, modified)

@@ -33,14 +33,18 @@ class RemoveRedundantCasts(ir.passes.InPlacePass):
 
 def _simplify(graph: ir.Graph) -> bool:
     modified = False
-    seen: dict[tuple[ir.Value, DataType | None], ir.Node] = {}
+    seen: dict[tuple[ir.Value, str], ir.Node] = {}
     for cast in [node for node in graph if is_op(node, "Cast")]:
         result = cast.outputs[0]
-        source = _lossless_source(operand(cast))
+        if _has_own_rules(cast):
+            source = operand(cast)
+        else:
+            source = _lossless_source(operand(cast), result.dtype)
         modified |= source is not operand(cast)
         cast.replace_input_with(0, source)
-        first = seen.setdefault((source, result.dtype), cast)
-        if source.dtype == result.dtype:
+        key = source, _options(cast)
+        first = seen.setdefault(key, cast)
+        if source.dtype == result.dtype and not _has_own_rules(cast):
             _bypass(cast, source)
         elif first is not cast:
             if cast.metadata_props.get(REASON_KEY) == "model" and not is_op(first, "Identity"):
@@ -48,17 +52,36 @@ def _simplify(graph: ir.Graph) -> bool:
             _bypass(cast, first.outputs[0])
         elif (number := converted_number(source, result.dtype)) is not None:
             _bypass(cast, new_constant(number, cast))
-            del seen[source, result.dtype]
+            del seen[key]
         else:
             continue
         modified = True
     return modified
 
 
-def _lossless_source(value: ir.Value) -> ir.Value:
+def _options(cast: ir.Node) -> str:
+    """Those that bear on its result."""
+    names = ("to", "saturate", "round_mode") if "FLOAT8" in str(cast.outputs[0].dtype) else ("to",)
+    return str([cast.attributes[name].value if name in cast.attributes else None for name in names])
+
+
+def _has_own_rules(cast: ir.Node) -> bool:
+    """Whether the operand's dtype matters beyond its value, or a value may not survive its own."""
+    to, saturates = cast.outputs[0].dtype, cast.attributes.get_int("saturate", 1)
+    if to in (None, DataType.STRING, DataType.FLOAT8E8M0) or to.bitwidth < 8:
+        return operand(cast).dtype != to
+    return to == DataType.FLOAT8E5M2 and bool(saturates)
+
+
+def _lossless_source(value: ir.Value, to: DataType | None) -> ir.Value:
     while is_op(producer := value.producer(), "Cast", "Identity"):
-        assert producer is not None
-        if not is_lossless(operand(producer).dtype, value.dtype):
+        assert producer is not None and to is not None
+        source = operand(producer).dtype
+        if source is None or value.dtype is None or not is_lossless(source, value.dtype):
+            break
+        # An integer that does not fit wraps, and a float does not.
+        may_wrap = source.is_integer() and to.is_integer() and not is_lossless(source, to)
+        if may_wrap and value.dtype.is_floating_point():
             break
         value = operand(producer)
     return value

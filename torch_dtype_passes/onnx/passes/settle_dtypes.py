@@ -22,6 +22,7 @@ from ..graphs import (
     cast_result,
     constant_of,
     is_op,
+    is_sequence_op,
     is_used,
     is_weight,
     name_of,
@@ -100,6 +101,8 @@ def _type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
 
 def _infer_node(node: ir.Node, signature: Signature) -> None:
     bound = _unify_operands(node, signature)
+    for _, value, parameter in signature.typed_inputs(node):
+        value.type = value.type or bound.get(parameter)  # The result of a custom op.
     for index, value, parameter in signature.typed_outputs(node):
         actual = bound.get(parameter) or _result_type(node, signature, index, parameter)
         if actual is None:
@@ -147,18 +150,29 @@ def _result_type(
 ) -> ir.TypeProtocol | None:
     if len(signature.allowed[parameter]) == 1 and not signature.allowed_in_sequences:
         return ir.TensorType(next(iter(signature.allowed[parameter])))
+    if signature.is_contrib:
+        return node.outputs[index].type or _usual_type(node, signature, parameter)
     if node.op_type == "Cast":
         return ir.TensorType(DataType(node.attributes["to"].as_int()))
     if node.op_type == "Constant":
         tensor = constant_of(node.outputs[0])
         node.outputs[0].shape = tensor.shape
         return ir.TensorType(tensor.dtype)
-    if "Sequence" in node.op_type and node.inputs and node.op_type != "SequenceLength":
+    if is_sequence_op(node) and node.inputs and node.op_type != "SequenceLength":
         dtype = operand(node).dtype
         is_sequence = not signature.allowed[parameter]
         tensor_type = None if dtype is None else ir.TensorType(dtype)
         return ir.SequenceType(tensor_type) if tensor_type and is_sequence else tensor_type
     return _ask_onnx(node, signature, index)
+
+
+def _usual_type(node: ir.Node, signature: Signature, parameter: str) -> ir.TypeProtocol | None:
+    """Of a contrib op's result whose dtype no operand has: statistics, or what is not quantized."""
+    if node.op_type in ("QGemm", "QuantizeLinear") and len(node.inputs) in (3, 9):
+        return operand(node, -1).type  # That of its zero point.
+    usual = DataType.UINT8 if node.op_type == "QuantizeLinear" else DataType.FLOAT
+    dtype = DataType(node.attributes.get_int("stash_type", usual))
+    return ir.TensorType(dtype) if dtype in signature.allowed[parameter] else None
 
 
 def _ask_onnx(node: ir.Node, signature: Signature, index: int) -> ir.TypeProtocol | None:

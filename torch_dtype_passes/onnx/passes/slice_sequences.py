@@ -8,8 +8,8 @@ With ``keep_static``, it leaves the splits of which the optimizer makes one Spli
 
 import onnx_ir as ir
 
+from ..building import Builder
 from ..graphs import DataType, constant_of, is_op, operand
-from ..identities import Builder
 
 
 class SliceSequences(ir.passes.InPlacePass):
