@@ -31,7 +31,7 @@ def row(name, mode, is_dynamic):
         stock = on_tensorrt(torch.onnx.export(exported, verbose=False), args, reference, is_dynamic)
     except Exception as error:  # Stock's failures share no base class.
         stock = type(error).__name__
-    ours = on_tensorrt(tdp.export(exported, target="tensorrt"), args, reference, is_dynamic)
+    ours = on_tensorrt(tdp.export(exported, target="tensorrt-rtx"), args, reference, is_dynamic)
     cuda = tdp.export(exported, target="onnxruntime-cuda")
     on_cuda = f"{len(tdp.explain(cuda).on_cpu)}, {strict_error(cuda.model, args, reference):.2g}"
     eager = f"{relative_error(model(*args), reference):.2g}"
@@ -45,7 +45,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    columns = "eager's error", "stock on TensorRT", "tensorrt", "onnxruntime-cuda: ops on the CPU"
+    columns = "eager's error", "stock on TensorRT", "tensorrt-rtx", "onnxruntime-cuda: ops on the CPU"
     table = Table("model", "mode", *columns, title=f"{VERSION}; errors are against float32")
     for name in (name for name in options.names if name in models.DYNAMIC or not options.dynamic):
         for mode in models.HALF_MODES:

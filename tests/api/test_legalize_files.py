@@ -64,7 +64,7 @@ def test_weights_too_large_for_memory_stay_in_their_file(saved, monkeypatch, tmp
     path, want, args = saved
     monkeypatch.setattr(external_weights, "_LARGEST_IN_MEMORY", 0)
     program = tdp.legalize(path, CPU)
-    assert loading.external_tensors(program.model)
+    assert external_weights.external_tensors(program.model)
     (tmp_path / "elsewhere").mkdir()
     program.save(tmp_path / "elsewhere/out.onnx", external_data=True)
     assert_right(tdp.legalize(onnx.load(tmp_path / "elsewhere/out.onnx"), CPU), want, args)

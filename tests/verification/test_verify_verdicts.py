@@ -91,7 +91,7 @@ def test_a_tolerance_holds_for_large_negative_outputs():
         ("y = Add(a, b)", "Add", "inconsistent type"),
         ("y = Relu(a)", "Relu", "elem type differs"),
         ("y = Add(b, missing)", "Add", "missing"),
-        ("y = Frobnicate(b)", "Frobnicate", "no op Frobnicate"),
+        ("y = Frobnicate(b)", "Frobnicate", "no such op as Frobnicate"),
     ],
 )
 def test_an_invalid_graph_fails_with_the_node_and_the_reason(body, op, reason):
