@@ -45,7 +45,12 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
-    columns = "eager's error", "stock on TensorRT", "tensorrt-rtx", "onnxruntime-cuda: ops on the CPU"
+    columns = (
+        "eager's error",
+        "stock on TensorRT",
+        "tensorrt-rtx",
+        "onnxruntime-cuda: ops on the CPU",
+    )
     table = Table("model", "mode", *columns, title=f"{VERSION}; errors are against float32")
     for name in (name for name in options.names if name in models.DYNAMIC or not options.dynamic):
         for mode in models.HALF_MODES:

@@ -26,7 +26,7 @@ class Origin:
     node: str = ""
 
     def __str__(self) -> str:
-        if self.node and not (self.module or self.source):
+        if self.node and not self.source:
             return f"{self.op} ({self.node})"
         module = f"module {self.module!r}" if self.module else "the top-level module"
         node = f" ({self.node})" if self.node else ""

@@ -62,7 +62,7 @@ def test_a_graph_of_the_torchscript_exporter(tmp_path, opset):
 
 def test_weights_too_large_for_memory_stay_in_their_file(saved, monkeypatch, tmp_path):
     path, want, args = saved
-    monkeypatch.setattr(external_weights, "_LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(external_weights, "LARGEST_IN_MEMORY", 0)
     program = tdp.legalize(path, CPU)
     assert external_weights.external_tensors(program.model)
     (tmp_path / "elsewhere").mkdir()

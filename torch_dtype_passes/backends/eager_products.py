@@ -55,13 +55,25 @@ def _call(
     else:
         total, squares, count = a @ b, (a * a) @ (b * b), a.shape[-1]
         added = args[0] * kwargs.get("beta", 1) if first else None
-    terms = count * math.prod(x.count_nonzero() / max(x.numel(), 1) for x in (a, b))
-    agreement = None
-    if op.overloadpacket is aten.bmm and (a >= 0).all():
-        agreement = b.mean(-2, True).square() / (b.square().mean(-2, True) + 1e-36)
-    exact, order = Sum(total, squares, terms, count, agreement), Order(block=blocks[name])
-    result = kept_in_half(_as_in_onnx, exact, order, torch.float16) * kwargs.get("alpha", 1)
+    result = with_half_sums(total, squares, [a, b], count, blocks[name]) * kwargs.get("alpha", 1)
     return result if added is None else result + added
+
+
+def with_half_sums(
+    total: torch.Tensor,
+    squares: torch.Tensor,
+    factors: list[torch.Tensor],
+    count: float,
+    block: int,
+) -> torch.Tensor:
+    """A product's exact sums of ``count`` terms, as a kernel gives them that keeps them in half."""
+    terms = count * math.prod(x.count_nonzero() / max(x.numel(), 1) for x in factors)
+    a, b, agreement = factors[0], factors[-1], None
+    is_batched = a.ndim > 2 and (*a.shape[:-2], a.shape[-1], total.shape[-1]) == b.shape
+    if is_batched and (a >= 0).all():
+        agreement = b.mean(-2, True).square() / (b.square().mean(-2, True) + 1e-36)
+    exact = Sum(total, squares, terms, count, agreement)
+    return torch.as_tensor(kept_in_half(_as_in_onnx, exact, Order(block=block), torch.float16))
 
 
 def _as_in_onnx(name: str, *operands: Any) -> torch.Tensor:

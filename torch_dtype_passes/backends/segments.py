@@ -52,7 +52,9 @@ def _is_embedded(value: ir.Value) -> bool:
     """Larger weights are fed if they can be, and so never copied into a proto, which holds 2 GB."""
     if not value.is_initializer() or value.const_value is None:
         return False
-    return value.const_value.size <= LARGEST_SMALL_WEIGHT or not fits_a_tensor(value)
+    # A constant matrix is packed and summed in another order, which the interpreter's are not.
+    is_small = value.const_value.size <= LARGEST_SMALL_WEIGHT and len(value.const_value.shape) < 2
+    return is_small or not fits_a_tensor(value)
 
 
 def _known_bytes(value: ir.Value) -> int:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 import torch
 
 from ..compat.tracing_lock import graph_work
-from ..errors import DtypeError, InputError
+from ..errors import InputError
 from ..onnx.backend import Backend
 from ..onnx.external_weights import load_small_weights, move_external_weights_out_of_bodies
 from ..onnx.graphs import (
@@ -39,6 +39,7 @@ from .kernel_steps import IS_INNER, SEED
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .portable import Portable
 from .rounding import Rounding
+from .run_errors import explained
 from .segments import Segment, split
 from .sessions import tensor_from_ort, tensor_to_ort, to_ort
 
@@ -53,14 +54,6 @@ class Probe:
     operands: tuple["Probe", ...] = field(repr=False)
     name: str | None
     position: int  # Among the node's outputs.
-
-
-class RunError(DtypeError):
-    """The graph fails on these inputs."""
-
-    def __init__(self, node: ir.Node | None, reason: str) -> None:
-        super().__init__(f"The ONNX graph does not run: {reason}.")
-        self.node, self.reason = node, reason
 
 
 class StrictRunner:
@@ -90,7 +83,8 @@ class StrictRunner:
         probes = _find_probes(model.graph)
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         rounding.write_out_casts(model)
-        Legalize(OnnxruntimeCpu(opset_of(model)), advise=False, as_is=faulty)(model)
+        backend = OnnxruntimeCpu(opset_of(model))
+        Legalize(backend, advise=False, as_is=faulty | backend.left_unrefined(model))(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
@@ -171,16 +165,9 @@ def _run_segment(segment: Segment, feeds: Mapping[Any, Any]) -> Any:
     try:
         return segment.session.run_with_ort_values(None, feeds)
     except Exception as error:  # onnxruntime's errors share no other base class.
-        text = " ".join(str(error).split())
-        if re.search("NOT_IMPLEMENTED|not a registered function", text):
-            raise DtypeError(
-                f"onnxruntime's CPU provider lacks an op of this graph, so true half rounding "
-                f"cannot be simulated ({text[:300]}). Export with a decomposition for that op."
-            ) from error
-        name = re.search(r"(?:Name:'|Node \()([^')]+)", text)
+        name = re.search(r"(?:Name:'|Node \()([^')]+)", str(error))
         node = next((node for node in segment.nodes if name and node.name == name[1]), None)
-        reason = re.split(r"Status Message: |was false\. ", text)[-1]
-        raise RunError(node, reason[:300].rstrip(".")) from error
+        raise explained(error, node) from error
 
 
 def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ..backend_names import DEFAULT_TARGET, RUNNERS, TARGETS
 from ..reasons import REASONS
@@ -9,6 +10,7 @@ from ..reasons import REASONS
 _TRUST = (
     "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
 )
+_HALVES = ["float16", "bfloat16"]
 _EXIT_CODES = "Exit codes: 0 fine, 1 a check failed, 2 bad input, 3 a bug in the library."
 
 
@@ -33,6 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_export(command("export", "export a saved program to ONNX"))
 
+    _add_lower(command("lower", "turn an ONNX file into a half one, or repair a half one"))
+
     legalize = command("legalize", "make an ONNX file from any exporter run on a target")
     legalize.add_argument("onnx", type=Path, help="the .onnx file, which stays as it is")
     _add_output(legalize)
@@ -48,13 +52,22 @@ def build_parser() -> argparse.ArgumentParser:
         help="exit with 1 if a cast has this reason: %(choices)s; repeatable",
     )
 
-    verify = command("verify", "run an ONNX file with true half rounding, against eager")
-    verify.add_argument("program", type=Path, help="the .pt2 file")
-    verify.add_argument("onnx", type=Path, help="the .onnx file")
+    verify = command("verify", "run an ONNX file with true half rounding, against a reference")
+    verify.add_argument("program", type=Path, help="the reference: a .pt2 or .onnx file")
+    verify.add_argument(
+        "onnx",
+        type=Path,
+        nargs="?",
+        help="the .onnx file; default: the first, against its float32 form",
+    )
     inputs = verify.add_mutually_exclusive_group()
     inputs.add_argument(
-        "--inputs", type=Path, metavar="NPZ", help="default: the saved example inputs"
+        "--inputs",
+        type=Path,
+        metavar="NPZ",
+        help="default: the saved example inputs, or random ones",
     )
+    _add_axes(inputs)
     inputs.add_argument(
         "--samples", type=Path, nargs="+", metavar="NPZ", help="many inputs; the worst is shown"
     )
@@ -79,6 +92,36 @@ def _add_output(command: argparse.ArgumentParser) -> None:
         action="store_true",
         help="store weights in ONNX.data; automatic above 1.5 GB",
     )
+
+
+def _axis(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a name and a size, such as batch=2, not {text!r}")
+    return name, int(size)
+
+
+def _add_axes(group: Any) -> None:
+    group.add_argument(
+        "--axis",
+        type=_axis,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="the size of a dynamic axis in random inputs; repeatable",
+    )
+
+
+def _add_lower(lower: argparse.ArgumentParser) -> None:
+    lower.add_argument("onnx", type=Path, help="the .onnx file, which stays as it is")
+    _add_output(lower)
+    lower.add_argument("--dtype", choices=_HALVES, help="default: the plan's, or float16")
+    inputs = lower.add_mutually_exclusive_group()
+    inputs.add_argument(
+        "--samples", type=Path, nargs="+", metavar="NPZ", help="real inputs; default: random ones"
+    )
+    _add_axes(inputs)
+    _add_lowering(lower, "--keep-node")
 
 
 def _add_export(export: argparse.ArgumentParser) -> None:
@@ -107,16 +150,21 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     )
 
     lowering = export.add_argument_group("lowering a float32 model, or repairing a half one")
-    lowering.add_argument("--lower-precision", choices=["float16", "bfloat16"])
+    lowering.add_argument("--lower-precision", choices=_HALVES)
     lowering.add_argument(
         "--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs"
     )
+    _add_lowering(lowering)
+
+
+def _add_lowering(lowering: Any, *for_nodes: str) -> None:
     lowering.add_argument("--tolerance", type=float, help="relative error; default: 0.01")
     lowering.add_argument(
         "--keep-op", action="append", default=[], metavar="OP", help="keep in float32; repeatable"
     )
     lowering.add_argument(
         "--keep-module",
+        *for_nodes,
         action="append",
         default=[],
         metavar="PATTERN",
@@ -136,3 +184,5 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     lowering.add_argument(
         "--rescale", action="store_true", help="scale what outgrows float16 by a power of two"
     )
+    lowering.add_argument("--plan", type=Path, metavar="JSON", help="apply it, with no search")
+    lowering.add_argument("--save-plan", type=Path, metavar="JSON", help="write what was decided")

@@ -5,6 +5,7 @@ import functools
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -18,18 +19,27 @@ from ..errors import InputError
 from ..exporter.saving import save
 from ..onnx.loading import as_model
 from ..precision import lowering
+from ..precision_plan import PrecisionPlan
 from ..reports import explanation
 from ..reports.base import Report, printable
 from ..reports.progress import Progress
 from ..rules.opmath import Opmath
 from ..verification import verifying
-from .files import check_destinations, data_files, is_archive, load_inputs, load_program
+from ..verification.named_inputs import RandomSamples
+from .files import (
+    check_destinations,
+    data_files,
+    is_archive,
+    load_arrays,
+    load_inputs,
+    load_program,
+)
 
 
 def export(options: Namespace) -> int:
     check_destinations(
-        [options.output, Path(f"{options.output}.data"), options.html],
-        [options.program, *(options.samples or ())],
+        [options.output, Path(f"{options.output}.data"), options.html, options.save_plan],
+        [options.program, options.plan, *(options.samples or ())],
     )
     opmath, program, base = _opmath(options), load_program(options.program), options.target
     if base is DEFAULT_TARGET:
@@ -43,6 +53,38 @@ def export(options: Namespace) -> int:
     )
     progress.step("Saving")
     return _write(onnx_program, options, options.external_data)
+
+
+def lower(options: Namespace) -> int:
+    model = as_model(options.onnx, "lower")
+    check_destinations(
+        [options.output, Path(f"{options.output}.data"), options.html, options.save_plan],
+        [options.onnx, options.plan, *(options.samples or ()), *data_files(model)],
+    )
+    base = options.target
+    if base is DEFAULT_TARGET:
+        base = target_of_runner(options.runner) or base
+    dtype = options.dtype or (PrecisionPlan.load(options.plan).dtype if options.plan else "float16")
+    lowered = lowering.lower_precision(
+        model,
+        torch.bfloat16 if dtype == "bfloat16" else torch.float16,
+        _arrays_or_random(options.samples, options),
+        keep_float32=Opmath([*map(_op_of_a_file, options.keep_op)], options.keep_module),
+        target=Target(str(base), allow_narrowing=options.allow_narrowing),
+        **_terms(options),
+    )
+    return _write(lowered, options, options.external_data or bool(data_files(model)))
+
+
+def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
+    return map(load_arrays, paths) if paths else RandomSamples(dict(options.axis))
+
+
+def _terms(options: Namespace) -> dict[str, Any]:
+    """The arguments of `lower_precision` that a program and a file share."""
+    terms = {name: getattr(options, name) for name in ("rescale", "runner", "plan")}
+    terms["lower_io"] = options.lower_io or options.lower_io_name
+    return terms | ({} if options.tolerance is None else {"tolerance": options.tolerance})
 
 
 def legalize(options: Namespace) -> int:
@@ -61,6 +103,8 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     if options.html:
         report.to_html(options.html)
     save(onnx_program, options.output, external_data=external_data)
+    if getattr(options, "save_plan", None) and report.plan:
+        report.plan.save(options.save_plan)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
     lines = [summary, *map(printable, report.lowering_summary)]
@@ -83,14 +127,26 @@ def explain(options: Namespace) -> int:
 
 
 def verify(options: Namespace) -> int:
-    program = load_program(options.program)
-    model = as_model(options.onnx, "verify")
-    paths = [options.inputs] if options.inputs else options.samples or []
-    check_destinations([options.html], [options.program, options.onnx, *paths, *data_files(model)])
+    paths, judged = (
+        [options.inputs] if options.inputs else options.samples,
+        options.onnx or options.program,
+    )
+    reference: Any
+    if is_archive(options.program) or options.program.suffix == ".pt2":
+        if options.onnx is None or options.axis:
+            raise InputError("Give the .onnx file after the .pt2 file, and no --axis with them.")
+        reference = load_program(options.program)
+        samples = (load_inputs(path, reference) for path in paths) if paths else None
+    else:
+        reference, samples = as_model(options.program, "verify"), _arrays_or_random(paths, options)
+    is_alone = judged == options.program and not isinstance(reference, ExportedProgram)
+    model = reference if is_alone else as_model(judged, "verify")
+    read = [options.program, judged, *(paths or ()), *data_files(reference), *data_files(model)]
+    check_destinations([options.html], read)
     verdict = verifying.verify(
-        program,
-        options.onnx if options.runner else model,  # A runner opens the file itself.
-        samples=(load_inputs(path, program) for path in paths) if paths else None,
+        reference,
+        judged if options.runner else model,  # A runner opens the file itself.
+        samples=samples,
         tolerance=options.tolerance,
         target=options.target,
         runner=options.runner,
@@ -115,6 +171,10 @@ def _op(name: str) -> OpOverload | OpOverloadPacket:
     raise InputError(f"There is no op {name!r}. Give a name such as aten.tanh.")
 
 
+def _op_of_a_file(name: str) -> Any:
+    return name if name.isidentifier() and name[0].isupper() else _op(name)
+
+
 def _opmath(options: Namespace) -> bool | Opmath:
     if options.opmath:
         return True
@@ -125,9 +185,8 @@ def _opmath(options: Namespace) -> bool | Opmath:
 
 def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> ExportedProgram:
     if not options.lower_precision:
-        flags = (
-            "samples tolerance keep_op keep_module lower_io lower_io_name rescale runner".split()
-        )
+        flags = """samples tolerance keep_op keep_module lower_io lower_io_name rescale runner
+        plan save_plan""".split()
         if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
             raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program
@@ -137,11 +196,8 @@ def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> Ex
         program,
         getattr(torch, options.lower_precision),
         calls,
-        1e-2 if options.tolerance is None else options.tolerance,
         keep_float32=Opmath([*map(_op, options.keep_op)], options.keep_module),
-        lower_io=options.lower_io or options.lower_io_name,
-        rescale=options.rescale,
         target=target,
         opset_version=options.opset,
-        runner=options.runner,
+        **_terms(options),
     )

@@ -13,8 +13,7 @@ from ..atomic import require_writable
 from ..errors import InputError
 from ..fx.nodes import dtype_of
 from ..onnx.external_weights import external_tensors
-from ..rules.lattice import name_of
-from ..verification.samples import Call, tensor_from, user_inputs
+from ..verification.samples import Call, converted_for_input, tensor_from, user_inputs
 
 
 def check_destinations(destinations: list[Path | None], sources: list[Path | None]) -> None:
@@ -62,7 +61,7 @@ def load_program(path: Path) -> ExportedProgram:
 
 def load_inputs(path: Path, program: ExportedProgram) -> Call:
     """Args and kwargs from arrays that are named like the inputs, or ``arr_0``, ``arr_1``..."""
-    arrays = _load_arrays(path)
+    arrays = load_arrays(path)
     inputs = user_inputs(program)
     # Export took the other inputs for constants.
     names = [
@@ -85,7 +84,7 @@ def load_inputs(path: Path, program: ExportedProgram) -> Call:
     return Call(*program.call_spec.in_spec.unflatten(leaves))
 
 
-def _load_arrays(path: Path) -> dict[str, np.ndarray]:
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
         try:
             return dict(np.load(file, allow_pickle=False).items())
@@ -96,21 +95,8 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _as_input(array: np.ndarray, dtype: torch.dtype | None, what: str) -> Any:
-    """numpy picks its own widths and has no bfloat16. A float may round, and no other number."""
     if array.dtype.kind not in "biufc" or (dtype is None and array.size != 1):
         wanted = "one integer" if dtype is None else "numbers"
         raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Save {wanted} there.")
-    tensor, target = tensor_from(array), dtype or torch.int64
-    if tensor.is_complex() and not target.is_complex:
-        raise InputError(f"{what} is complex. Save it as {name_of(target)}.")
-    converted = tensor.to(target)
-    if array.dtype.kind in "fc" and (target.is_floating_point or target.is_complex):
-        is_kept = torch.equal(converted.isfinite(), tensor.isfinite())
-    else:
-        is_kept = converted.tolist() == array.tolist()  # Python compares any two numbers exactly.
-    if not is_kept:
-        raise InputError(
-            f"{what} is {array.dtype}, with values that the input's {name_of(target)} cannot hold. "
-            "Save the values that the model should get."
-        )
+    converted = converted_for_input(tensor_from(array), dtype or torch.int64, what)
     return converted.item() if dtype is None else converted

@@ -15,7 +15,7 @@ from ..onnx.building import note_opset
 from ..onnx.external_weights import load_weights_that_fit
 from ..onnx.graphs import opset_of
 from ..onnx.lowering_record import lowering_record_of
-from ..onnx.metadata import keeping_metadata, naming_nodes, record_example_sizes
+from ..onnx.metadata import forget_names, keeping_metadata, note_names, record_example_sizes
 from ..onnx.optimizer import Optimize
 from ..onnx.passes.check_validity import (
     FOR_A_GIVEN_GRAPH,
@@ -52,7 +52,7 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
             SliceSequences(keep_static=True)(model)  # The optimizer crashes on some others.
             Optimize()(model)
             SettleDtypes()(model)
-        _fit_to_target(model, target)
+        fit_to_target(model, target)
         CheckValidity()(model)
     model.metadata_props[TARGET_KEY] = target.base
 
@@ -93,10 +93,9 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
     if is_given:  # A graph with a loose end cannot even be copied.
         require_valid(model, types=False)
     given, model = model, model.clone()
-    with (
-        blaming_invalid_nodes(given),
-        naming_nodes(model) if is_given else contextlib.nullcontext(),
-    ):
+    if is_given:
+        note_names(model, as_modules=False)
+    with blaming_invalid_nodes(given):
         LabelCasts(exported)(model)
         InlineFunctions()(model)
         if is_given:
@@ -104,8 +103,9 @@ def legalized_copy(model: ir.Model, exported: ExportedProgram | None, target: Ta
         MendAttributes(as_in_eager=not is_given)(model)
         SettleDtypes()(model)
         RemoveStockUpcasts()(model)
-        _fit_to_target(model, target)
+        fit_to_target(model, target)
         CheckValidity(FOR_A_GIVEN_GRAPH)(model)
+    forget_names(model)
     if exported is not None:
         record_example_sizes(model, exported)
     if record := lowering_record_of(exported, model):
@@ -122,7 +122,8 @@ def _take_in(model: ir.Model) -> None:
     SettleDtypes(repair=model.producer_name == "pytorch")(model)
 
 
-def _fit_to_target(model: ir.Model, target: Target) -> None:
+def fit_to_target(model: ir.Model, target: Target) -> None:
+    """In place, for a typed model."""
     backend = backend_for(target, opset_of(model))
     require_interface(model, backend)  # Before an op's error can hide the real cause.
     note_opset(model)

@@ -1,7 +1,7 @@
 """Matmuls and convolutions: what they sum over, and how much work that is."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -14,37 +14,44 @@ PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _RECURRENT = ("RNN", "GRU", "LSTM")
 
 
-def summed_axes(node: ir.Node) -> list[tuple[ir.Value, int]]:
+Shapes = Mapping[ir.Value, Sequence[int]]  # Those that a run showed.
+
+
+def _shape(value: ir.Value, seen: Shapes | None) -> list[int | ir.SymbolicDim]:
+    return list((seen or {}).get(value, value.shape) or ())
+
+
+def summed_axes(node: ir.Node, seen: Shapes | None = None) -> list[tuple[ir.Value, int]]:
     """The operands and their axes whose lengths multiply to the number of terms in a sum.
 
     For a transposed convolution, its groups and strides share those terms out.
     """
     if is_op(node, "Einsum"):
-        shapes = [list(value.shape or ()) for value in node.inputs if value is not None]
+        shapes = [_shape(value, seen) for value in node.inputs if value is not None]
         places = summed_by_einsum(node.attributes.get_string("equation", ""), shapes)
         return [(operand(node, position), axis) for position, axis in places]
-    if is_op(node, "Conv", "ConvTranspose"):
-        weight = operand(node, 1)
-        rank = len(weight.shape or operand(node).shape or ())
-        return [(weight, axis) for axis in (int(is_op(node, "Conv")), *range(2, rank))]
+    if node.op_type.endswith(("Conv", "ConvTranspose", "ConvInteger")):
+        weight = operand(node, 3 if is_op(node, "QLinearConv") else 1)
+        rank = len(_shape(weight, seen) or _shape(operand(node), seen))
+        return [(weight, axis) for axis in (int(not is_op(node, "ConvTranspose")), *range(2, rank))]
     return [(operand(node), -2 if node.attributes.get_int("transA") else -1)]
 
 
-def work_of(node: ir.Node, examples: Mapping[str, int]) -> int:
+def work_of(node: ir.Node, examples: Mapping[str, int], seen: Shapes | None = None) -> int:
     """Its multiplications at the example sizes. A size that is unknown counts as 1."""
 
     def count(sizes: Iterable[int | ir.SymbolicDim]) -> int:
         return math.prod(size_at(size, examples) or 1 for size in sizes)
 
-    first, *others = (list(value.shape or ()) for value in node.inputs if value is not None)
+    first, *others = (_shape(value, seen) for value in node.inputs if value is not None)
     if is_op(node, "ConvTranspose"):
         return count((*first, *others[0][1:]))
     if is_op(node, "Attention"):
         return 2 * count((*first, *others[0][-2:-1]))
     if is_op(node, *_RECURRENT):
         return count(first[:-1]) * (count(others[0]) + count(others[1]))
-    lengths = (value.shape[axis] for value, axis in summed_axes(node) if value.shape)
-    return count((*(node.outputs[0].shape or ()), *lengths))
+    lengths = (shape[axis] for v, axis in summed_axes(node, seen) if (shape := _shape(v, seen)))
+    return count((*_shape(node.outputs[0], seen), *lengths))
 
 
 def share_of_work_in_half(model: ir.Model) -> float | None:

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
 
 from ..errors import InputError
-from .graphs import every_graph
+from .graphs import TO_TORCH, as_tensor, every_graph
 from .metadata import every_node
 
 LARGEST_SMALL_WEIGHT = 1024  # In elements.
-_LARGEST_IN_MEMORY = 1536 << 20
+LARGEST_IN_MEMORY = 1536 << 20
+_NOT_IN_MEMORY = ir.ExternalTensor, ir.LazyTensor
 _Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 
@@ -109,16 +111,38 @@ def load_small_weights(model: ir.Model) -> None:
 
 
 def load_weights_that_fit(model: ir.Model) -> None:
-    """Reads all external data into memory if one proto can hold it, and else the small weights."""
-    fits = sum(tensor.nbytes for tensor in external_tensors(model)) <= _LARGEST_IN_MEMORY
+    """Reads all data into memory if one proto can hold it, and else the small weights."""
+    weights = (value.const_value for value in _weights(model))
+    fits = sum(tensor.nbytes for tensor in weights if tensor is not None) <= LARGEST_IN_MEMORY
     _change_tensors(model, _loader(math.inf if fits else LARGEST_SMALL_WEIGHT), _loader(math.inf))
+
+
+def converted(
+    tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1
+) -> ir.TensorProtocol:
+    """A float tensor in another dtype, or scaled. A large one is converted each time it is read."""
+
+    def convert() -> ir.TensorProtocol:
+        raw = tensor.numpy().reshape(-1).view(f"i{tensor.dtype.itemsize:.0f}")
+        source = as_tensor(raw).view(TO_TORCH[tensor.dtype])
+        result = (source if factor == 1 else source * factor).to(TO_TORCH[dtype])
+        array = (
+            result.view(torch.uint8).numpy().view(dtype.numpy())
+            if raw.size
+            else raw.astype(dtype.numpy())
+        )
+        return ir.Tensor(array.reshape(tensor.shape.numpy()), dtype, name=tensor.name)
+
+    if tensor.size <= LARGEST_SMALL_WEIGHT:
+        return convert()
+    return ir.LazyTensor(convert, dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
 
 
 def move_external_weights_out_of_bodies(model: ir.Model) -> None:
     """Only a weight of the main graph can be fed to it."""
     for position, body in enumerate(model.graph.subgraphs()):
         for name, value in list(body.initializers.items()):
-            if isinstance(value.const_value, ir.ExternalTensor) and not value.is_graph_output():
+            if isinstance(value.const_value, _NOT_IN_MEMORY) and not value.is_graph_output():
                 del body.initializers[name]
                 value.name = f"body_{position}.{name}"
                 model.graph.register_initializer(value)
@@ -128,6 +152,8 @@ def _loader(most_elements: float) -> _Change:
     def load(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if isinstance(tensor, ir.ExternalTensor) and tensor.size <= most_elements:
             (tensor,) = ir.external_data.convert_tensors_from_external([tensor])
+        elif isinstance(tensor, ir.LazyTensor) and tensor.size <= most_elements:
+            tensor = ir.tensor(tensor.numpy(), name=tensor.name)
         return tensor
 
     return load

@@ -1,6 +1,7 @@
 """Small reads and edits on onnx-ir graphs."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,15 @@ STEP_FUNCTIONS = frozenset(
 READS_SHAPE = frozenset({"Shape", "Size"})
 
 
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """It shares the array's memory, and is only to be read."""
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.from_numpy(array)
+
+
 def is_lossless(source: DataType | None, target: DataType | None) -> bool:
     known = source in TO_TORCH and target in TO_TORCH
     return known and lattice.is_lossless(TO_TORCH[source], TO_TORCH[target])
@@ -72,6 +82,13 @@ def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
     yield from model.graphs()
     for function in model.functions.values():
         yield from (function.graph, *function.subgraphs())
+
+
+def values_in(model: ir.Model) -> Iterator[ir.Value]:
+    """Each input, weight and result of its graph and subgraphs."""
+    for graph in model.graphs():
+        yield from dict.fromkeys((*graph.inputs, *graph.initializers.values()))
+        yield from (value for node in graph for value in node.outputs)
 
 
 def is_sequence_op(node: ir.Node) -> bool:
@@ -147,7 +164,17 @@ def new_constant(array: np.ndarray, before: ir.Node) -> ir.Value:
     return value
 
 
-def _new_cast(value: ir.Value, dtype: DataType, reason: Reason, serves: ir.Node) -> ir.Node:
+def constant_to_weight(node: ir.Node) -> None:
+    (result,), graph, tensor = node.outputs, node.graph, node.attributes["value"].as_tensor()
+    assert graph is not None
+    # A tensor takes its value's name, and this one may lie in the user's proto.
+    own = ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
+    graph.register_initializer(weight := ir.val(result.name, const_value=own))
+    result.replace_all_uses_with(weight)
+    graph.remove(node)
+
+
+def new_cast(value: ir.Value, dtype: DataType, reason: Reason, serves: ir.Node) -> ir.Node:
     cast = new_node("Cast", [value], serves, dtype, to=int(dtype))
     cast.metadata_props[REASON_KEY] = reason
     cast.outputs[0].shape = value.shape
@@ -157,14 +184,14 @@ def _new_cast(value: ir.Value, dtype: DataType, reason: Reason, serves: ir.Node)
 
 
 def cast_before(node: ir.Node, value: ir.Value, dtype: DataType, reason: Reason) -> ir.Value:
-    return insert_before(node, _new_cast(value, dtype, reason, node))
+    return insert_before(node, new_cast(value, dtype, reason, node))
 
 
 def cast_result(value: ir.Value, computed: DataType, reason: Reason) -> ir.Value:
     """Makes ``value`` a ``computed`` tensor. Its users get a cast back, which takes its name."""
     producer = value.producer()
     assert producer is not None and value.dtype is not None
-    result = follow_with(value, _new_cast(value, value.dtype, reason, producer), name_of(computed))
+    result = follow_with(value, new_cast(value, value.dtype, reason, producer), name_of(computed))
     set_dtype(value, computed)
     return result
 

@@ -16,6 +16,10 @@ from .tidying import has_sparse_tensors, make_dense, tidied_copy, tidy
 AnyModel = ONNXProgram | ir.Model | onnx.ModelProto | str | os.PathLike[str]
 
 
+def is_a_model(given: object) -> bool:
+    return isinstance(given, ONNXProgram | ir.Model | onnx.ModelProto | str | os.PathLike)
+
+
 def as_model(program: AnyModel, function: str) -> ir.Model:
     """The model, in the one form that the passes know. External data is not read until needed."""
     if isinstance(program, ONNXProgram):

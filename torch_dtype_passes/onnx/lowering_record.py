@@ -39,6 +39,7 @@ class LoweringRecord:
         runner: The real backend that the graph also ran on, with the error ``runner_error``.
         runner_on_cpu: The type of each op that this backend left to the CPU.
         target: What `export` writes it for by default, since the tolerance depends on that.
+        random_inputs: Whether the samples were random ones, for want of real ones.
     """
 
     dtype: str
@@ -55,6 +56,7 @@ class LoweringRecord:
     runner_error: float | None = None
     runner_on_cpu: tuple[str, ...] = ()
     target: str | None = None
+    random_inputs: bool = False
 
     def for_graph(self, model: ir.Model) -> "LoweringRecord":
         """With the share that is still in half there, now that it has been fitted to a target."""

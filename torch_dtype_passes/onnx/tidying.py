@@ -10,7 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from .building import Builder
 from .external_weights import follow_links_into_a_cache, without_large_weights
-from .graphs import DataType, every_graph, is_op, opset_of
+from .graphs import DataType, constant_to_weight, every_graph, is_op, opset_of
 from .metadata import every_node
 from .passes.check_validity import find_invalid
 
@@ -115,14 +115,9 @@ def store_constants_as_the_opset_can(model: ir.Model) -> None:
     """Before opset 9 a Constant may only be a float. An initializer may be anything."""
     for node in list(model.graph.all_nodes()) if opset_of(model) < 9 else ():
         tensor = node.attributes.get_tensor("value") if is_op(node, "Constant") else None
-        if tensor is None or tensor.dtype.is_floating_point() or node.outputs[0].is_graph_output():
-            continue
-        (result,), graph = node.outputs, node.graph
-        assert graph is not None
-        weight = ir.val(result.name, const_value=ir.tensor(tensor.numpy()))
-        graph.register_initializer(weight)
-        result.replace_all_uses_with(weight)
-        graph.remove(node)
+        is_float = tensor is None or tensor.dtype.is_floating_point()
+        if not is_float and not node.outputs[0].is_graph_output():
+            constant_to_weight(node)
 
 
 def _forget_stale_shapes(model: ir.Model) -> None:

@@ -13,7 +13,7 @@ from ..fx.passes.simplify_casts import simplify_casts
 from ..fx.program_draft import ProgramDraft
 from ..precision_plan import EVERY_OP, Key, PlannedScale, PrecisionPlan
 from .conversion import compensate_scan, narrow_masks_and_scalars, run_in_half, without_a_rule
-from .options import Options
+from .options import ProgramOptions
 from .rescaling import rescale
 from .view.kinds import Kind
 from .view.of_program import ProgramView
@@ -66,7 +66,7 @@ def apply_scales(
 
 @graph_work()
 def apply_dtypes(
-    program: ExportedProgram, view: ProgramView, plan: PrecisionPlan, options: Options
+    program: ExportedProgram, view: ProgramView, plan: PrecisionPlan, options: ProgramOptions
 ) -> tuple[ExportedProgram, float]:
     """The lowered program, and its share of weight bytes in half. The scales are in already."""
     draft, nodes = _fresh_draft(program, view)
@@ -87,21 +87,26 @@ def apply_dtypes(
     layers = {op for ops in ops_named(view, plan.half_weights).values() for op in ops}
     readers = layers | (set(view.candidates) - kept.keys())
     stored = (op for op in view.main if op.kind is Kind.PARAMETER and len(op.shape) > 1)
-    also = {nodes[op] for op in stored if layers and _is_only_read_by(readers, op)}
+    also = {nodes[op] for op in stored if layers and is_only_read_by(readers, op)}
     store_weights_in_half(draft, options.half, options.is_repair, also)
     simplify_casts(draft)
     interface.restore_names(draft)
     return draft.finish(), share_in_half(draft, options.half)
 
 
-def _is_only_read_by(readers: Collection[Op], weight: Op) -> bool:
+def is_only_read_by(readers: Collection[Op], weight: Op) -> bool:
     """A transpose or the like passes it on."""
     return all(
-        _is_only_read_by(readers, user)
+        is_only_read_by(readers, user)
         if user.is_stored
-        else user in readers or user.kind is Kind.SIZE
+        else user in readers or user.kind is Kind.SIZE or _is_read_inside(user, weight)
         for user in weight.users
     )
+
+
+def _is_read_inside(user: Op, weight: Op) -> bool:
+    """A body in ONNX reads it by itself, and so is among its users too."""
+    return any(weight in inner.inputs for body in user.bodies for inner in body)
 
 
 def _fresh_draft(

@@ -1,20 +1,21 @@
-"""Exports a lowered program and runs that graph with true half rounding, and on the runner."""
+"""Runs a lowered graph with true half rounding, and on the runner."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch.export import ExportedProgram
+import onnx_ir as ir
 
 from ..backends.real.process import BackendError
 from ..backends.target import backend_for
 from ..errors import DtypeError
 from ..onnx.graphs import is_op, opset_of
-from ..onnx.metadata import record_example_sizes
 from ..origin import Origin
-from ..verification.cases import Case, positions_in_onnx
+from ..verification.cases import positions_in_onnx
 from ..verification.checking import Checker
 from ..verification.findings import Findings
+from ..verification.protocols import Reference
 from ..verification.real_backend import RealRunner, file_of, name_of_runner
 from ..verification.samples import Call
 from .calibration import Calibration
@@ -27,23 +28,29 @@ _DRAWS = 3
 
 
 class FinalCheck:
-    """The exported graph of a lowered program, beside the ``float32`` one that it must match."""
+    """A lowered ONNX graph, beside the reference that ``case_of`` gives for a sample."""
 
     def __init__(
         self,
-        lowered: ExportedProgram,
-        float32: ExportedProgram,
+        model: ir.Model,
+        case_of: Callable[[Call], Reference],
         calibration: Calibration,
         options: Options,
+        *,
+        follows_choices: bool,
     ) -> None:
-        self._float32, self._calibration, self._options = float32, calibration, options
-        self.model = model = options.exporter(lowered, keeps_names=False).model
-        record_example_sizes(model, lowered)
-        backend = backend_for(options.exporter.target, opset_of(model))
-        self._checker = Checker(
-            model, None, backend, options.tolerance, calibration.metric, is_lowered=True
+        self.model, self._case, self._calibration, self._options = (
+            model,
+            case_of,
+            calibration,
+            options,
         )
-        self._chooses = any(is_op(node, *_CHOOSES) for node in model.graph.all_nodes())
+        backend = backend_for(options.target, opset_of(model))
+        self._checker = Checker(
+            model, None, backend, options.tolerance, options.metric, is_lowered=True
+        )
+        chooses = any(is_op(node, *_CHOOSES) for node in model.graph.all_nodes())
+        self._chooses = follows_choices and chooses
         self._is_simulated = True
         self.runner_error: float | None = None
 
@@ -89,9 +96,6 @@ class FinalCheck:
         _, call, _ = next(iter(self._calibration))
         found = Findings(self._checker, self._checker.check(self._case(call))).first
         return Origin(found.op, found.module, found.source) if found else None
-
-    def _case(self, call: Call) -> Case:
-        return Case(0, "a sample", self._float32, self._float32, call)
 
     def _error_on(self, checker: Checker, call: Call, want: list[Any]) -> float:
         case = self._case(call)

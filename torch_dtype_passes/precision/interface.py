@@ -39,11 +39,8 @@ class Interface:
         """The program's own, with what ``lower_io`` selects in ``half``."""
         ends = [*user_inputs(program), *_user_outputs(program)]
         floats = [position for position, end in enumerate(ends) if dtype_of(end) in _MAY_BE_HALF]
-        if isinstance(lower_io, bool):
-            chosen = set(floats if lower_io else ())
-        else:
-            paths = _paths(program)
-            chosen = _named({i: {ends[i].name, *_prefixes(paths[i])} for i in floats}, lower_io)
+        paths = [[]] * len(ends) if isinstance(lower_io, bool) else _paths(program)
+        chosen = chosen_ends({i: {ends[i].name, *_prefixes(paths[i])} for i in floats}, lower_io)
         dtypes = [
             half if i in chosen else dtype if (dtype := dtype_of(end)) in HALVES else None
             for i, end in enumerate(ends)
@@ -126,7 +123,10 @@ def _prefixes(path: Sequence[str]) -> list[str]:
     return [".".join(path[: length + 1]) for length in range(len(path))]
 
 
-def _named(floats: dict[int, set[str]], lower_io: Sequence[str]) -> set[int]:
+def chosen_ends(floats: dict[int, set[str]], lower_io: bool | Sequence[str]) -> set[int]:
+    """Of the float inputs and outputs, given with their names, those that ``lower_io`` selects."""
+    if isinstance(lower_io, bool):
+        return set(floats if lower_io else ())
     chosen = set()
     for pattern in lower_io:
         if not isinstance(pattern, str):

@@ -3,37 +3,45 @@
 import itertools
 import math
 import os
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from ..backend_names import DEFAULT_TARGET, target_of_runner
-from ..backends.target import Target
+from ..backends.target import Target, as_target
 from ..compat.onnx_exporter import capture
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
-from ..compat.trees import tree_map
 from ..errors import InputError
 from ..exporter.programs_to_onnx import Exporter
 from ..fx.autocast import note_current_state
 from ..fx.nodes import all_nodes, dtype_of
+from ..onnx.external_weights import require_weights
+from ..onnx.float32_form import float32_form
+from ..onnx.graphs import opset_of
+from ..onnx.loading import AnyModel, as_model, is_a_model
 from ..precision_plan import PrecisionPlan
+from ..reports.explanation import RANDOM_INPUTS
 from ..reports.progress import Progress
 from ..rules.lattice import HALVES, name_of
 from ..rules.opmath import Opmath, Selection
 from ..rules.rule import Rule
 from ..verification.measure import Metric
+from ..verification.named_inputs import samples_or_random
 from ..verification.real_backend import RunFile, check_runner, started
-from ..verification.samples import Call, numbered, read_sample
-from .calibration import calibration_for
+from ..verification.samples import numbered, read_sample
 from .interface import Interface
-from .options import Options
+from .of_models.model_workspace import ModelWorkspace, half_ends
+from .options import Options, ProgramOptions
 from .planning import lower_by_search
-from .preparing import prepared, promotion_only, widened
+from .preparing import prepared, promotion_only
+from .program_workspace import ProgramWorkspace
 from .reusing import lower_by_plan, require_same_model
+from .view.onnx_kinds import kind_of
 from .workspace import Workspace
 
 
@@ -45,14 +53,14 @@ _DEFAULT_TOLERANCE = _Default(1e-2)
 
 
 def lower_precision(
-    exported: ExportedProgram | torch.nn.Module,
+    exported: ExportedProgram | torch.nn.Module | AnyModel,
     dtype: torch.dtype,
-    samples: Iterable[Any],
+    samples: Iterable[Any] | None,
     tolerance: float = _DEFAULT_TOLERANCE,
     *,
     metric: Metric | None = None,
     rescale: bool = False,
-    keep_float32: Opmath | None = None,
+    keep_float32: Opmath | Iterable[str] | None = None,
     lower_io: bool | str | Iterable[str] = False,
     dynamic_shapes: Any = None,
     target: str | Target = DEFAULT_TARGET,
@@ -63,19 +71,22 @@ def lower_precision(
     progress: bool = True,
     plan: PrecisionPlan | str | os.PathLike[str] | None = None,
     runner: str | RunFile | None = None,
-) -> ExportedProgram:
+) -> Any:
     """A new program that runs as much as it can in half, within a tolerance of float32.
 
     Args:
-        exported: A module or a program, which is left untouched. If it is half or uses autocast,
-            the reference is the same program in float32, and the interface keeps its dtypes.
+        exported: A module or a program, or an ONNX model in any form that `legalize` takes. It is
+            left untouched. If it is half or uses autocast, the reference is the same graph in
+            float32, and the interface keeps its dtypes.
         dtype: ``torch.float16`` or ``torch.bfloat16``.
         samples: Realistic inputs, each a tensor, a tuple of arguments, a mapping of their names
-            or an ``(args, kwargs)`` pair. They are read once.
+            or an ``(args, kwargs)`` pair. They are read once. For an ONNX model, each maps the
+            names of its inputs to arrays, and None stands for random ones.
         tolerance: The largest error of any output, on any sample.
         metric: ``metric(got, want)`` gives the error, from two results shaped like the model's.
         rescale: Whether to scale regions that outgrow float16 by a power of two, which is exact.
-        keep_float32: Selects ops and modules that must stay in float32.
+        keep_float32: Selects ops and modules that must stay in float32. For an ONNX model, a
+            list of op types and patterns for node names will do.
         lower_io: The float inputs and outputs that become half: all, or names and patterns.
         dynamic_shapes: For a module, as in ``torch.export.export``.
         progress: Whether to print each step on stderr, once the run has taken two seconds.
@@ -86,11 +97,25 @@ def lower_precision(
 
     The other arguments are those of `export`, with which the result is checked.
 
+    Returns:
+        An ExportedProgram, or for an ONNX model an ONNXProgram that is legalized for the target.
+
     Raises:
         DtypeError: If the tolerance cannot be met, the plan no longer holds, or the model is not
             finite in float32.
     """
     _check_arguments(exported, dtype, tolerance, metric, dynamic_shapes)
+    is_program = isinstance(exported, torch.nn.Module | ExportedProgram)
+    for_export = {
+        "opset_version": opset_version,
+        "rules": rules,
+        "decompositions": decompositions,
+        "custom_translation_table": custom_translation_table,
+    }
+    if not is_program and (idle := [name for name, value in for_export.items() if value]):
+        raise InputError(
+            f"{idle[0]}= is for a PyTorch model. An ONNX model has its ops: leave it out."
+        )
     check_runner(runner)
     if target is DEFAULT_TARGET:
         target = target_of_runner(runner) or target
@@ -105,48 +130,93 @@ def lower_precision(
                 f"The plan's tolerance is in {plan.metric or 'the default error'}. Give the same "
                 "metric=, or a tolerance of your own."
             )
-    pins, policy = Selection(keep_float32 or False, "keep_float32"), promotion_only(rules)
-    steps, given = Progress(progress, delay=2.0), numbered(samples)
-    exporter = Exporter(
-        target, opset_version, False, rules, decompositions, custom_translation_table
-    )
+    asked: dict[str, Any] = {"half": dtype, "tolerance": float(tolerance), "metric": metric}
+    asked |= {"pins": _as_selection(keep_float32, is_program), "lower_io": ends}
+    asked |= {"target": as_target(target), "progress": Progress(progress, delay=2.0)}
 
-    first = next(given, None)
-    if first is None:
-        raise InputError("lower_precision got no samples. Give at least one tuple of real inputs.")
-    given = itertools.chain([first], given)
-    with graph_work():
-        if isinstance(exported, torch.nn.Module):
-            call = read_sample(exported, first[1], first[0])
-            exported = capture(exported, call.args, call.kwargs, dynamic_shapes, False)
-            note_current_state(exported.graph_module)
-        interface = Interface.of(exported, dtype, ends)
-        program, is_repair = prepared(exported, policy, decompositions)
-    del first
-    if not any(dtype_of(node) == torch.float32 for node in all_nodes(program.graph_module)):
-        raise InputError("The program has no float32 or half value, so nothing can be lowered.")
-
-    with started(runner) as run_file, calibration_for(program, dtype, metric) as calibration:
-        options = Options(
-            dtype,
-            float(tolerance),
-            pins,
-            ends,
-            interface,
-            is_repair,
-            policy,
-            exporter,
-            steps,
-            run_file,
-        )
-        space = Workspace(program, calibration, options)
+    with started(runner) as asked["runner"], tempfile.TemporaryDirectory() as folder:
+        if isinstance(exported, torch.nn.Module | ExportedProgram):
+            space, given = _open_program(
+                exported, samples, dynamic_shapes, for_export, asked, folder
+            )
+        else:
+            space, given = _open_model(exported, samples, asked, folder)
         if plan is not None:
             require_same_model(space, plan)
         for what, sample in given:
-            steps.step(f"Measuring value ranges on {what}")
-            call = read_sample(exported, sample, what)
-            space.add_sample(Call(*tree_map(widened, tuple(call))), what)
+            space.options.progress.step(f"Measuring value ranges on {what}")
+            space.add_sample(sample, what)
         return lower_by_search(space, rescale) if plan is None else lower_by_plan(space, plan)
+
+
+_Samples = Iterator[tuple[str, Any]]
+
+
+def _at_least_one(given: _Samples) -> tuple[tuple[str, Any], _Samples]:
+    """The first sample, and all of them."""
+    if (first := next(given, None)) is None:
+        raise InputError("lower_precision got no samples. Give at least one tuple of real inputs.")
+    return first, itertools.chain([first], given)
+
+
+def _open_program(
+    exported: ExportedProgram | torch.nn.Module,
+    samples: Any,
+    dynamic_shapes: Any,
+    for_export: dict[str, Any],
+    asked: dict[str, Any],
+    folder: str,
+) -> tuple[Workspace, _Samples]:
+    opset, rules, decompositions, translations = for_export.values()
+    exporter = Exporter(asked["target"], opset, False, rules, decompositions, translations)
+    policy, ((what, first), given) = promotion_only(rules), _at_least_one(numbered(samples))
+    with graph_work():
+        if isinstance(exported, torch.nn.Module):
+            call = read_sample(exported, first, what)
+            exported = capture(exported, call.args, call.kwargs, dynamic_shapes, False)
+            note_current_state(exported.graph_module)
+        interface = Interface.of(exported, asked["half"], asked["lower_io"])
+        program, is_repair = prepared(exported, policy, decompositions)
+    if not any(dtype_of(node) == torch.float32 for node in all_nodes(program.graph_module)):
+        raise InputError("The program has no float32 or half value, so nothing can be lowered.")
+    options = ProgramOptions(
+        **asked,
+        opset=exporter.opset,
+        is_repair=is_repair,
+        has_half_ends=interface.has_half,
+        interface=interface,
+        policy=policy,
+        exporter=exporter,
+    )
+    return ProgramWorkspace(program, exported, options, folder), given
+
+
+@graph_work()
+def _open_model(
+    model: AnyModel, samples: Any, asked: dict[str, Any], folder: str
+) -> tuple[Workspace, _Samples]:
+    require_weights(model := as_model(model, "lower_precision"))
+    form = float32_form(model)
+    given, is_random = samples_or_random(form.model, samples)
+    if is_random:
+        warnings.warn(RANDOM_INPUTS, stacklevel=4)
+    ends = half_ends(form, asked["half"], asked["lower_io"])
+    options = Options(
+        **asked,
+        opset=opset_of(form.model),
+        is_repair=bool(form.halves),
+        has_half_ends=bool(ends),
+        has_random_inputs=is_random,
+    )
+    return ModelWorkspace(form, ends, options, folder), _at_least_one(given)[1]
+
+
+def _as_selection(keep_float32: Any, is_program: bool) -> Selection:
+    if not is_program and isinstance(keep_float32, str | list | tuple | set):
+        names = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32)
+        ops = [name for name in names if isinstance(name, str) and kind_of("", name)]
+        keep_float32 = Opmath(ops, [name for name in names if name not in ops])
+    return Selection(keep_float32 or False, "keep_float32")
 
 
 def _as_choice(lower_io: bool | str | Iterable[str]) -> bool | tuple[str, ...]:
@@ -170,11 +240,12 @@ def _read_plan(plan: PrecisionPlan | str | os.PathLike[str], dtype: torch.dtype)
 def _check_arguments(
     model: Any, dtype: torch.dtype, tolerance: float, metric: Any, dynamic_shapes: Any
 ) -> None:
-    if not isinstance(model, torch.nn.Module | ExportedProgram):
+    if not isinstance(model, torch.nn.Module | ExportedProgram) and not is_a_model(model):
         raise TypeError(
-            f"lower_precision takes an nn.Module or an ExportedProgram, not {type(model).__name__}."
+            "lower_precision takes an nn.Module or an ExportedProgram, or an ONNX model or its "
+            f"path, not {type(model).__name__}."
         )
-    if isinstance(model, ExportedProgram) and dynamic_shapes is not None:
+    if not isinstance(model, torch.nn.Module) and dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for a module. A program has its shapes: leave it out.")
     if isinstance(model, torch.nn.Module) and model.training:
         warnings.warn("Lowering a model in training mode. Call model.eval() first.", stacklevel=3)

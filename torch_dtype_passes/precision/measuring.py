@@ -9,6 +9,7 @@ from torch import fx
 from ..errors import DtypeError
 from ..fx.execution import Execution, tensors_in
 from ..fx.nodes import origin_of
+from ..origin import Origin
 from ..rules.schemas import aten, bind
 from .ranges import Ranges, largest_of
 from .view.kinds import Kind
@@ -17,7 +18,7 @@ from .view.of_program import ProgramView
 ATTENTION = aten.scaled_dot_product_attention.default
 
 
-def _largest_score(arguments: dict[str, Any]) -> float:
+def largest_score(arguments: dict[str, Any]) -> float:
     query, key = arguments["query"], arguments["key"]
     if arguments.get("enable_gqa"):
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
@@ -45,8 +46,10 @@ class _Measuring(Execution):
             self.ranges.scores,
         )
         self._note(node, result)
+        if op.name in ("matmul", "bmm", "mm") and not op.weights:
+            self.ranges.note_matmul(op, *args[:2])
         if node.target is ATTENTION:
-            scores[op] = max(scores.get(op, 0), _largest_score(bind(ATTENTION, args, kwargs)))
+            scores[op] = max(scores.get(op, 0), largest_score(bind(ATTENTION, args, kwargs)))
         return result
 
     def _note(self, node: fx.Node, value: Any) -> None:
@@ -63,11 +66,15 @@ def measure(view: ProgramView, inputs: Sequence[Any], ranges: Ranges, what: str)
     """Adds one sample to ``ranges``, and returns its float32 outputs."""
     run = _Measuring(view, ranges)
     outputs = run.outputs(inputs)
+    require_finite(outputs, origin_of(run.first_nan) if run.first_nan else None, what)
+    return outputs
+
+
+def require_finite(outputs: Sequence[Any], first_nan: Origin | None, what: str) -> None:
     floats = [output for output in tensors_in(outputs) if output.is_floating_point()]
     if any((output.isnan() | output.isposinf()).any() for output in floats):  # -inf is a mask.
-        where = f", first at {origin_of(run.first_nan)}" if run.first_nan else ""
+        where = f", first at {first_nan}" if first_nan else ""
         raise DtypeError(
             f"The model is not finite in float32 on {what}{where}, so there is no answer to keep. "
             "Fix the model, or use samples on which its outputs are finite."
         )
-    return outputs

@@ -3,16 +3,15 @@
 import math
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from ..errors import DtypeError
 from ..origin import Origin
 from ..precision_plan import PlannedScale
 from ..rules.lattice import name_of
 from .hazards import find_hazards
-from .hazards.phases import long_running_sums
 from .options import Options
 from .scale_regions import find_regions
 from .search import Search
@@ -24,7 +23,7 @@ _AIM = 0.85
 _SHARE_OF_WEIGHTS = 0.9  # Of that aim, what the rounding of the weights alone may take.
 
 
-def lower_by_search(space: Workspace, may_rescale: bool) -> ExportedProgram:
+def lower_by_search(space: Workspace, may_rescale: bool) -> Any:
     options, keys = space.options, space.facts.view.keys
     found = find_regions(space.facts)
     scales = [
@@ -40,15 +39,18 @@ def lower_by_search(space: Workspace, may_rescale: bool) -> ExportedProgram:
 
     facts, tolerance = space.facts, options.tolerance
     pinned = space.pinned()
-    fixed, sums = find_hazards(facts) | pinned, long_running_sums(facts)
+    fixed, sums = find_hazards(facts) | pinned, space.long_running_sums()
     goal = _AIM * tolerance
     half_weights = _layers_with_half_weights(space, pinned, goal)
     # Half weights are a gain even if nothing runs in half.
     may_give_up = options.is_repair or bool(half_weights)
     search = Search(facts.view, fixed, space.predictor(half_weights), options.progress, may_give_up)
     _reach(search, goal, options)
+    checked = None
     while True:
-        attempt = space.attempt(space.plan_of(search.kept, scales, sums, half_weights))
+        if search.lowered != checked:
+            attempt = space.attempt(space.plan_of(search.kept, scales, sums, half_weights))
+            checked = search.lowered
         error = search.error if attempt.error is None else attempt.error
         if attempt.check is None or error <= tolerance:
             return space.finish(attempt, error, would_scale)
@@ -99,7 +101,7 @@ def _cheap_ops_at(place: Origin | None, search: Search) -> list[Op]:
 
 def _failure(best: float, options: Options) -> DtypeError:
     ends = "make the inputs and outputs float32" if options.is_repair else "leave out lower_io"
-    advice = "Raise the tolerance" + f", or {ends}" * options.interface.has_half
+    advice = "Raise the tolerance" + f", or {ends}" * options.has_half_ends
     advice += ", or try float16" * (options.half == torch.bfloat16)
     return DtypeError(
         f"lower_precision cannot meet the tolerance {options.tolerance:g} in "

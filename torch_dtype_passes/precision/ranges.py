@@ -19,11 +19,20 @@ class Ranges:
         largest: The largest finite magnitude of each float32 result.
         scores: The same for the scores of each attention, which are no op's result.
         whole: The inputs, constants, casts and roundings that held only whole numbers.
+        averages: For a matmul over a dynamic axis, whether a factor's weights summed to 1 each time.
     """
 
     largest: dict[Op, float] = field(default_factory=dict)
     scores: dict[Op, float] = field(default_factory=dict)
     whole: set[Op] = field(default_factory=set)
+    averages: dict[Op, bool] = field(default_factory=dict)
+
+    def note_matmul(self, op: Op, left: torch.Tensor, right: torch.Tensor) -> None:
+        """As when an alignment picks one phoneme for each frame."""
+        if min(left.ndim, right.ndim) > 1 and left.numel() and right.numel():
+            totals = (x.abs().sum(axis).max().item() for x, axis in ((left, -1), (right, -2)))
+            is_average = left.shape[-1] > 1 and any(abs(total - 1) < 1e-4 for total in totals)
+            self.averages[op] = self.averages.get(op, True) and is_average
 
     def note(self, op: Op, results: list[torch.Tensor]) -> None:
         floats = [result for result in results if result.dtype == torch.float32]

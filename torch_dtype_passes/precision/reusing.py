@@ -2,8 +2,7 @@
 
 import math
 import warnings
-
-from torch.export import ExportedProgram
+from typing import Any
 
 from ..errors import DtypeError, InputError
 from ..precision_plan import PrecisionPlan
@@ -24,7 +23,7 @@ def require_same_model(space: Workspace, plan: PrecisionPlan) -> None:
         )
 
 
-def lower_by_plan(space: Workspace, plan: PrecisionPlan) -> ExportedProgram:
+def lower_by_plan(space: Workspace, plan: PrecisionPlan) -> Any:
     if plan.scales and not space.rescale(plan.scales):
         ends = ", ".join(repr(scale.first_module) for scale in space.describe(plan.scales))
         raise DtypeError(

@@ -10,11 +10,11 @@ from .cast_costs import with_few_casts
 from .view.kinds import Kind
 from .view.ops import Op, View
 
-_MOST_RETRIES = 24  # For the layers, and as many again for the cheap ops.
-
 
 class Predictor(Protocol):
     """Says what would happen on the samples if some ops ran in half."""
+
+    retries: int  # How often widened layers may be tried in half again, and as often the cheap ops.
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
         """The worst error. It may stop at the first sample that is beyond ``goal``."""
@@ -108,7 +108,7 @@ class Search:
     def _narrow_most_of(self, ops: list[Op], goal: float) -> None:
         """Halves a group that breaks the goal, and tries each half."""
         groups = collections.deque([ops])
-        for _ in range(_MOST_RETRIES):
+        for _ in range(self._predictor.retries):
             if not groups:
                 return
             group, before = groups.popleft(), (self.lowered, self.error)

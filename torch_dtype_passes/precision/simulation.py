@@ -17,7 +17,7 @@ from ..rules.schemas import bind
 from ..verification.measure import worst_error
 from ..verification.samples import Call
 from .calibration import Calibration
-from .options import Options
+from .options import ProgramOptions
 from .preparing import widened
 from .view.of_program import ProgramView
 from .view.ops import Op
@@ -117,12 +117,14 @@ class _Attribution(Simulation):
 class SimulatedHalf:
     """The search's `Predictor` for a program. The last two arguments are those of `Simulation`."""
 
+    retries = 24
+
     def __init__(
         self,
         program: ExportedProgram,
         view: ProgramView,
         calibration: Calibration,
-        options: Options,
+        options: ProgramOptions,
         rounding: Rounding | None,
         half_weights: Collection[Op] = (),
     ) -> None:

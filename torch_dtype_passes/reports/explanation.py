@@ -28,6 +28,11 @@ from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
 from ..rules import lattice
 from .base import Report, printable, render_tables
 
+RANDOM_INPUTS = (
+    "THE INPUTS WERE RANDOM. Real ones may be larger, and overflow: give some with --samples, or "
+    "samples= in Python."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
@@ -112,6 +117,7 @@ class Explanation(Report):
             f"On the samples, {error} is {record.error:.2g} for a tolerance of "
             f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
         ]
+        lines += [RANDOM_INPUTS] * record.random_inputs
         if record.runner is not None:
             on_cpu = left_to_the_cpu(record.runner_on_cpu)
             lines.append(f"On {record.runner} it is {record.runner_error:.2g}{on_cpu}.")

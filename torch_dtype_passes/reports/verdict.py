@@ -7,7 +7,7 @@ from ..origin import Origin
 from ..rules.opmath import Opmath
 from .base import Report, printable, render_tables
 from .charts import draw_charts
-from .explanation import Explanation, left_to_the_cpu
+from .explanation import RANDOM_INPUTS, Explanation, left_to_the_cpu
 
 _REJECTIONS = {
     "invalid": "the graph is invalid",
@@ -48,9 +48,9 @@ class Divergence:
     def facts(self) -> dict[str, str]:
         """What is known about it, as the reports list it."""
         facts = {
-            "node": self.node if self.reason else "",
+            "node": self.node if self.reason or not self.source else "",
             "module": self.module or "(top level)",
-            "source": self.source or "unknown",
+            "source": self.source or "unknown" * (self.op != self.onnx_op),
             "reason": self.reason,
             "values": "" if self.reason else "{:.4g} to {:.4g}".format(*self.value_range),
         }
@@ -58,7 +58,7 @@ class Divergence:
 
     @property
     def summary(self) -> str:
-        details = ", ".join(filter(None, (self.onnx_op, self.dtype)))
+        details = ", ".join(filter(None, (self.onnx_op * (self.onnx_op != self.op), self.dtype)))
         return f"{self.kind} in {self.op}" + f" ({details})" * bool(details)
 
 
@@ -135,6 +135,8 @@ class Verdict(Report):
         not_simulated: Why only the runner could run the graph. Then all errors are the runner's.
         unsimulated_target: The target that the graph was exported for, if it would have more
             error than this and was not given as ``target``.
+        reference: ``"eager"``, or ``"file"`` for an ONNX model in float32, which has no eager.
+        random_inputs: Whether the samples were random ones, for want of real ones.
     """
 
     ok: bool
@@ -158,6 +160,8 @@ class Verdict(Report):
     runner_on_cpu: tuple[str, ...] = ()
     not_simulated: str | None = None
     unsimulated_target: str | None = None
+    reference: str = "eager"
+    random_inputs: bool = False
 
     def __bool__(self) -> bool:
         return self.ok
@@ -188,7 +192,11 @@ class Verdict(Report):
                 f"is judged against the module itself in: {', '.join(self.uncaptured)}."
             )
         if not self.eager_is_finite:
-            notes.append("Eager itself is not finite on these inputs: its outputs hold NaN or inf.")
+            what = "Eager" if self.reference == "eager" else "The reference"
+            notes.append(
+                f"{what} itself is not finite on these inputs: its outputs hold NaN or inf."
+            )
+        notes += [RANDOM_INPUTS] * self.random_inputs
         if errors := [output.eager_error for output in self.outputs if output.eager_is_broken]:
             found, gap = self.eager_break, f"eager is {max(errors):.2g} from the reference"
             notes.append(
@@ -219,6 +227,8 @@ class Verdict(Report):
             )
         if self.left_out:
             remarks.append(f"Not in the graph, and so not judged: {', '.join(self.left_out)}.")
+        if self.reference == "file" and not self.in_place_of_float32 and self.samples:
+            remarks.append("Judged against the reference's graph in float32.")
         if self.in_place_of_float32:
             remarks.append(f"A {self.in_place_of_float32} graph, against a float32 model.")
         if self.samples > 1:
@@ -232,9 +242,16 @@ class Verdict(Report):
     def error_table(self) -> tuple[list[str], list[list[Any]]]:
         """The headers and the rows. It has none for a graph that gave no outputs."""
         has_runner = any(output.runner_error is not None for output in self.outputs)
-        headers = ["output", "error", *["on the runner"] * has_runner, "eager's error", "limit"]
+        has_eager = self.reference == "eager"
+        headers = [
+            "output",
+            "error",
+            *["on the runner"] * has_runner,
+            *["eager's error"] * has_eager,
+            "limit",
+        ]
         rows = [
-            [o.name, o.error, *[o.runner_error] * has_runner, o.eager_error, o.limit]
+            [o.name, o.error, *[o.runner_error] * has_runner, *[o.eager_error] * has_eager, o.limit]
             for o in self.outputs
             if self.samples and not o.is_random
         ]

@@ -19,13 +19,15 @@ class Opmath:
     An op is selected if it matches any selector. Without selectors, none is.
 
     Attributes:
-        ops: Ops such as ``aten.tanh`` (every overload) or ``aten.add.Tensor`` (that one).
+        ops: Ops such as ``aten.tanh`` (every overload) or ``aten.add.Tensor`` (that one). For
+            an ONNX model, also its op types, such as ``"Softmax"``.
         modules: Patterns for paths in ``named_modules()``, such as ``"layers.*.norm"``, or module
-            classes. Everything inside a matching module is selected.
+            classes. Everything inside a matching module is selected. For an ONNX model, a pattern
+            also matches the names of its nodes.
         safety: Whether an op still widens where half would be wrong by more than rounding.
     """
 
-    ops: Sequence[OpOverload | OpOverloadPacket] = ()
+    ops: Sequence[OpOverload | OpOverloadPacket | str] = ()
     modules: Sequence[str | type[nn.Module]] = ()
     safety: bool = True
 
@@ -36,8 +38,12 @@ class Opmath:
             selectors = () if given is None else tuple(given) if is_list else (given,)
             object.__setattr__(self, field, selectors)
         for op in self.ops:
-            if not isinstance(op, OpOverload | OpOverloadPacket):
-                raise TypeError(f"Opmath(ops=) takes ops such as torch.ops.aten.tanh, not {op!r}.")
+            is_onnx_op = isinstance(op, str) and op.isidentifier() and op[0].isupper()
+            if not is_onnx_op and not isinstance(op, OpOverload | OpOverloadPacket):
+                raise TypeError(
+                    "Opmath(ops=) takes ops such as torch.ops.aten.tanh, or for an ONNX model "
+                    f"'Tanh', not {op!r}."
+                )
         for module in self.modules:
             is_class = isinstance(module, type) and issubclass(module, nn.Module)
             if not is_class and not isinstance(module, str):
@@ -65,7 +71,9 @@ class Selection:
         """Whether ``ops=`` names this op, or one that it was decomposed from."""
         if not self._opmath.ops:
             return False
-        names = {str(op), str(functional_form(op) or op), *ancestors}
+        return self.names_any({str(op), str(functional_form(op) or op), *ancestors})
+
+    def names_any(self, names: set[str]) -> bool:
         names |= {name.rpartition(".")[0] for name in names}
         matches = [selector for selector in self._opmath.ops if str(selector) in names]
         self._matched.update(matches)

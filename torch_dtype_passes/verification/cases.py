@@ -20,6 +20,7 @@ from ..rules.lattice import HALVES
 from .baseline import Baseline
 from .choices import Choices
 from .module_runs import run_module
+from .program_baseline import ProgramBaseline
 from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
 
 _KEPT_CAPTURES = 8
@@ -41,7 +42,7 @@ class Case:
 
     def baseline(self, choices: Choices) -> Baseline:
         try:
-            baseline = Baseline(self.program, self.call, choices)
+            baseline = ProgramBaseline(self.program, self.call, choices)
         except (AssertionError, IndexError, RuntimeError) as error:
             raise InputError(
                 f"The model itself fails on {self.name} ({error}). Give inputs that it accepts."

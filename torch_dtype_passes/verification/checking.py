@@ -19,7 +19,6 @@ from ..onnx.graphs import TO_TORCH, values_read
 from ..reports.verdict import Output
 from ..rules.lattice import FLOATS, HALVES, name_of, narrowest
 from .baseline import Baseline, Checkpoint
-from .cases import Case
 from .choices import Choices
 from .flaws import beyond_tipping, not_finite, unlike_its_distribution
 from .inspection import is_mostly_half
@@ -34,7 +33,7 @@ from .sketches import Sketch, sketch
 class SampleResult:
     """What one sample showed. ``outputs`` are the graph's, and then the metric if there is one."""
 
-    case: Case
+    case: Reference
     baseline: Baseline
     positions: list[int]  # Of the graph's outputs, among the baseline's.
     outputs: list[Output]
@@ -92,7 +91,7 @@ class Checker:
         except InputError as error:  # A module takes more than its graph does.
             raise case.misfit(str(error)) from error
 
-    def check(self, case: Case) -> SampleResult:
+    def check(self, case: Reference) -> SampleResult:
         if self.only_runner is None:
             results, sketches = self.run(case, choices := Choices())
         else:

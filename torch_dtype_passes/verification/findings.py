@@ -8,7 +8,8 @@ import onnx_ir as ir
 import torch
 
 from ..backends.kernel_steps import STANDS_FOR
-from ..backends.strict_runner import Probe, RunError
+from ..backends.run_errors import RunError
+from ..backends.strict_runner import Probe
 from ..onnx.graphs import name_of as onnx_name_of
 from ..onnx.lowering_record import lowering_record_of
 from ..onnx.metadata import origin_of

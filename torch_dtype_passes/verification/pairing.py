@@ -57,6 +57,7 @@ def compare_with_eager(
     for probe, sketch in sketches.items():
         origin = origin_of(probe.node)
         line = lines.get((origin.module, origin.source, sketch.shape))
+        line = line or lines.get(("", "", sketch.shape))  # Two files may not share their names.
         if probe.dtype not in FLOATS or line is None:
             continue
         # An op translates to several nodes. The last one has the name of the op's FX node.

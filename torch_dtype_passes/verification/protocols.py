@@ -16,6 +16,14 @@ class Reference(Protocol):
     """A source of right answers, with one sample."""
 
     @property
+    def number(self) -> int:
+        """The sample's position among all."""
+
+    @property
+    def name(self) -> str:
+        """What a message calls the sample."""
+
+    @property
     def has_half(self) -> bool:
         """Whether it computes anything in half itself."""
 

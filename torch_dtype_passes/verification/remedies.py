@@ -16,6 +16,7 @@ from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation
 from ..reports.verdict import Remedy
 from ..rules.opmath import Opmath
+from .cases import Case
 from .checking import Checker
 from .findings import Findings
 from .inspection import Rejection
@@ -25,6 +26,9 @@ _LOWER = Remedy("Opmath cannot cure this: use lower_precision, with these inputs
 _UNCAPTURED = Remedy(
     "Make the module compute the same while it is exported. Look for a branch on is_exporting() "
     "or is_in_onnx_export(), and for state or random numbers that it keeps outside tensors."
+)
+_OTHER_FILE = Remedy(
+    "Rounding is not the cause. Check that the two files are of one model, with the same weights."
 )
 _REPORT = "please report it as a bug"
 
@@ -50,6 +54,7 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
         return _UNCAPTURED
     if any(output.eager_is_broken for output in worst.result.outputs) and not checker.is_lowered:
         return _for_a_broken_model(worst)
+    is_file = not isinstance(worst.result.case, Case)
     if checker.only_runner:
         return Remedy(
             "No op can be blamed, since only the runner could run the graph. Try opmath=True, or "
@@ -63,16 +68,28 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
     if target and (remedy := _by_legalizing(failures, target)):
         return remedy
     if first is None or first.kind == "mismatch":
-        return _for_another_function(checker.model)
+        return _OTHER_FILE if is_file else _for_another_function(checker.model)
     if first.kind == "drift" and not (worst.rounding_is_the_cause or _fails_by_request(worst)):
-        return _for_another_function(checker.model)
+        return _OTHER_FILE if is_file else _for_another_function(checker.model)
     if checker.is_lowered:
         return _for_a_lowered_graph(failures, casts)
+    if is_file:
+        return _for_a_half_file(worst, target)
     if remedy := _by_exporting_again(failures, casts, target):
         return remedy
     if target and checker.backend and checker.backend.half_sums:
         return Remedy(f"{_LOWER.text[:-1]} and target={target.base!r}.")
     return _LOWER
+
+
+def _for_a_half_file(found: Findings, target: Target | None) -> Remedy:
+    case = found.result.case
+    what = "Repair the file" if case.has_half else "Make the half file from the float32 one"
+    flags = f" --target {target.base}" if target else ""
+    return Remedy(
+        f"{what} with lower_precision, or from the shell: "
+        f"torch-dtype-passes lower FILE -o NEW.onnx{flags} --samples INPUTS.npz"
+    )
 
 
 def _name_the_target(target: Target) -> Remedy:
@@ -169,6 +186,7 @@ def _failures_of_export(
     opset, checkers = max(opset_of(old.model), 18), dict[int, Checker]()
     remaining = []
     for case in (found.result.case for found in failures):
+        assert isinstance(case, Case)
         try:
             if id(case.program) not in checkers:
                 new = Exporter(target, opset, opmath)(case.program)

@@ -65,6 +65,23 @@ def tensor_from(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
 
 
+def converted_for_input(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+    """A copy, since numpy picks its own widths. A float may round, and no other number."""
+    if tensor.is_complex() and not dtype.is_complex:
+        raise InputError(f"{what} is complex. Save it as {name_of(dtype)}.")
+    converted = tensor.to(dtype, copy=True)
+    if all(kind.is_floating_point or kind.is_complex for kind in (tensor.dtype, dtype)):
+        is_kept = torch.equal(converted.isfinite(), tensor.isfinite())
+    else:  # Python compares any two numbers exactly.
+        is_kept = tensor.dtype == dtype or converted.tolist() == tensor.tolist()
+    if not is_kept:
+        raise InputError(
+            f"{what} is {name_of(tensor.dtype)}, with values that the input's {name_of(dtype)} "
+            "cannot hold. Save the values that the model should get."
+        )
+    return converted
+
+
 def misfit(model: Model, what: str, problem: str) -> InputError:
     return InputError(
         f"The inputs of {what} do not fit the model: {' '.join(problem.split()).rstrip('.')}. "

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from ..backends.strict_runner import RunError
+from ..backends.run_errors import RunError
 from ..errors import DtypeError
-from .cases import Case
 from .checking import Checker, SampleResult
 from .inspection import Rejection
-from .protocols import Runner
+from .protocols import Reference, Runner
 from .real_backend import with_runner
 
 _KEPT_FAILURES = 8  # The remedy is tried on this many of the failing samples.
@@ -30,7 +29,7 @@ class Tally:
         self.count = self.failed = 0
         self.not_simulated: str | None = None
 
-    def add(self, case: Case) -> Rejection | None:
+    def add(self, case: Reference) -> Rejection | None:
         """Returns what went wrong, if the graph gives no outputs."""
         try:
             result = self._check(case)
@@ -43,7 +42,7 @@ class Tally:
         del self.worst[max(1, min(self.failed, _KEPT_FAILURES)) :]
         return None
 
-    def _check(self, case: Case) -> SampleResult:
+    def _check(self, case: Reference) -> SampleResult:
         crash = None
         if self.not_simulated is None:
             try:

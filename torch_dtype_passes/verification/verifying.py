@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,18 @@ from torch.export import ExportedProgram
 
 from ..backend_names import TARGETS, target_of_runner
 from ..backends.target import Target, as_target, backend_for
+from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..fx.execution import tensors_in
 from ..onnx.external_weights import require_weights
+from ..onnx.float32_form import float32_form
 from ..onnx.graphs import opset_of
-from ..onnx.loading import AnyModel, as_model
+from ..onnx.loading import AnyModel, as_model, is_a_model
+from ..onnx.metadata import note_names
+from ..onnx.passes.inline_functions import InlineFunctions
+from ..onnx.passes.make_names_unique import MakeNamesUnique
+from ..onnx.passes.settle_dtypes import SettleDtypes
+from ..onnx.random_numbers import fix_draws, fixed_draws
 from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
@@ -27,7 +35,10 @@ from .checking import Checker
 from .findings import Findings, describe_rejection
 from .inspection import Rejection, find_rejection
 from .measure import Metric
+from .model_cases import ModelReference
+from .named_inputs import samples_or_random
 from .output_order import name_of_leaf
+from .protocols import Reference
 from .real_backend import (
     RealRunner,
     RunFile,
@@ -43,7 +54,7 @@ from .tally import Tally
 
 
 def verify(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | AnyModel,
     onnx_program: AnyModel,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -59,8 +70,11 @@ def verify(
 
     Args:
         model: The module or ExportedProgram that the graph was exported from, or its float32 form.
+            Or an ONNX model, whose answer is that of its graph in float32. So a half file can be
+            given twice, and judged alone.
         onnx_program: An ONNXProgram or an ONNX file, from any exporter.
-        args: The inputs. For an ExportedProgram they default to its example inputs.
+        args: The inputs. For an ExportedProgram they default to its example inputs, and for an
+            ONNX model to random ones.
         kwargs: The keyword inputs.
         samples: Many inputs, in place of ``args``. Each is a tensor, a tuple of arguments, a
             mapping of their names or an ``(args, kwargs)`` pair. The verdict is of the worst.
@@ -75,7 +89,9 @@ def verify(
         progress: Whether to print each step on stderr.
     """
     _check_arguments(model, tolerance, metric, runner)
-    given = _given_samples(model, args, kwargs, samples)
+    is_file, is_random = not isinstance(model, torch.nn.Module | ExportedProgram), False
+    if samples is not None and (args is not None or kwargs is not None):
+        raise InputError("verify takes either samples, or args and kwargs. Leave one out.")
     is_named, target = target is not None, target or target_of_runner(runner)
     target = None if target is None else as_target(target)
     graph, source = (
@@ -94,14 +110,24 @@ def verify(
         is_lowered = recorded is not None or "precision" in casts.by_reason
         if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
             tolerance = recorded.tolerance
+        cases: Iterator[Reference]
+        if isinstance(model, torch.nn.Module | ExportedProgram):
+            cases = read_cases(model, _given_samples(model, args, kwargs, samples), is_lowered)
+        else:
+            reference = _reference_of(graph if _is_same(model, onnx_program) else model)
+            sample = args if args is not None else kwargs
+            given, is_random = samples_or_random(
+                reference.model, samples if sample is None else [sample]
+            )
+            cases, graph = reference.cases(given), _comparable(graph)
+            onnx_program = graph if fixed_draws(reference.model) else onnx_program
         checker = Checker(graph, source, backend, tolerance, metric, is_lowered)
         steps = Progress(progress)
         with file_of(onnx_program, graph) if run_file else contextlib.nullcontext("") as path:
             tally = Tally(checker, run_file and RealRunner(run_file, path, graph.graph))
-            for case in read_cases(model, given, is_lowered):
-                steps.step(
-                    f"Running {case.name} in eager, in high precision and with true half rounding"
-                )
+            for case in cases:
+                how = "in float32" if is_file else "in eager, in high precision"
+                steps.step(f"Running {case.name} {how} and with true half rounding")
                 if crash := tally.add(case):
                     return _rejected(crash, graph, target)
     if not tally.worst:
@@ -116,7 +142,32 @@ def verify(
         runner_on_cpu=ops_left_to_the_cpu(run_file),
         not_simulated=tally.not_simulated,
         unsimulated_target=None if target else _target_that_rounds_more(graph),
+        reference="file" if is_file else "eager",
+        random_inputs=is_random,
     )
+
+
+def _is_same(first: object, second: object) -> bool:
+    return first is second or (isinstance(first, str | os.PathLike) and first == second)
+
+
+@graph_work()
+def _reference_of(given: AnyModel) -> ModelReference:
+    require_weights(model := as_model(given, "verify"))
+    return ModelReference(float32_form(model))
+
+
+@graph_work()
+def _comparable(graph: ir.Model) -> ir.Model:
+    """A copy that draws the reference's random numbers, and whose names stand for modules."""
+    graph = graph.clone()
+    InlineFunctions()(graph)
+    note_names(graph)
+    if fixed_draws(graph):
+        SettleDtypes()(graph)
+        fix_draws(graph)
+        MakeNamesUnique()(graph)
+    return graph
 
 
 def _target_that_rounds_more(graph: ir.Model) -> str | None:
@@ -128,9 +179,10 @@ def _target_that_rounds_more(graph: ir.Model) -> str | None:
 
 
 def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: Any) -> None:
-    if not isinstance(model, torch.nn.Module | ExportedProgram):
+    if not isinstance(model, torch.nn.Module | ExportedProgram) and not is_a_model(model):
         raise TypeError(
-            f"verify takes an nn.Module or an ExportedProgram first, not {type(model).__name__}."
+            "verify takes an nn.Module or an ExportedProgram first, or an ONNX model or its path, "
+            f"not {type(model).__name__}."
         )
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}.")
@@ -141,8 +193,6 @@ def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: A
 
 def _given_samples(model: Any, args: Any, kwargs: Any, samples: Any) -> Iterator[tuple[str, Any]]:
     if samples is not None:
-        if args is not None or kwargs is not None:
-            raise InputError("verify takes either samples, or args and kwargs. Leave one out.")
         return numbered(samples)
     if args is None and kwargs is None:
         if not isinstance(model, ExportedProgram) or model.example_inputs is None:

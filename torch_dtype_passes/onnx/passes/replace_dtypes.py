@@ -24,6 +24,7 @@ from ..graphs import (
     operand,
     remove_unused_nodes,
     set_dtype,
+    values_in,
 )
 from ..identities import wrap_before_cast
 from ..metadata import origin_of
@@ -40,13 +41,9 @@ class ReplaceDtypes(ir.passes.InPlacePass):
         backend = self._backend
         if changed := require_interface(model, backend):
             _logger.warning("For %s, the interface changes: %s.", backend.name, "; ".join(changed))
-        values = [
-            value
-            for graph in model.graphs()
-            for group in (graph.inputs, graph.initializers.values(), *(n.outputs for n in graph))
-            for value in group
-        ]
-        replaced = {value: dtype for value in values if (dtype := backend.stand_in_for(value))}
+        replaced = {
+            value: dtype for value in values_in(model) if (dtype := backend.stand_in_for(value))
+        }
         for value, stand_in in replaced.items():
             if not backend.allow_narrowing and _loses_digits(value, stand_in):
                 node = value.producer() or value.consumers()[0]

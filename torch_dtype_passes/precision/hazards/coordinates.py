@@ -34,3 +34,10 @@ def sampling_coordinates(facts: Facts) -> Iterator[tuple[Op, str]]:
 
 def _is_integer(op: Op) -> bool:
     return op.holds is Holds.INTEGER
+
+
+@hazard(rank=56)
+def resizing_factors(facts: Facts) -> Iterator[tuple[Op, str]]:
+    factors = (given for op in facts.view.ops for given in op.given_as(Role.SCALES))
+    for op in reachable(factors, lambda op: [o for o in op.float_inputs if not o.is_layer]):
+        yield op, "the size of a resized image depends on all of its digits"

@@ -1,5 +1,6 @@
 """Values whose size the samples say nothing about, and what follows from them."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,7 +17,7 @@ _SUMS = Kind.SUM | Kind.SCAN | Kind.SUM_OF_POWERS | Kind.LENGTH | Kind.PRODUCT
 @hazard(rank=60)
 def sums_over_dynamic_axes(facts: Facts) -> Iterator[tuple[Op, str]]:
     if facts.half == torch.float16:  # bfloat16 has the range for any sum.
-        for op in _until_normalized(facts, _sums_a_dynamic_axis):
+        for op in _until_normalized(facts, functools.partial(_sums_a_dynamic_axis, facts)):
             yield op, "a sum over a dynamic axis can outgrow the samples' values"
 
 
@@ -36,9 +37,10 @@ def branches_not_taken(facts: Facts) -> Iterator[tuple[Op, str]]:
         yield op, "it is in or after a branch that no sample took"
 
 
-def _sums_a_dynamic_axis(op: Op) -> bool:
+def _sums_a_dynamic_axis(facts: Facts, op: Op) -> bool:
     # Weights that a softmax made add up to 1 at any length.
     is_average = op.kind is Kind.PRODUCT and any(f.source.acts_as is Kind.SOFTMAX for f in op.data)
+    is_average |= facts.ranges.averages.get(op, False)
     return op.kind in _SUMS and not is_average and any(isinstance(n, str) for n in op.reduced)
 
 

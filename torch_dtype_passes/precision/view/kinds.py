@@ -77,6 +77,7 @@ class Role(Enum):
     SCORED = auto()  # The query and the key of attention.
     MASK = auto()  # Added to the scores of attention.
     COORDINATES = auto()
+    SCALES = auto()  # The factors by which an image is resized.
     OTHER = auto()  # An index, a condition, a size or an option.
 
 

@@ -4,16 +4,19 @@ import math
 
 import onnx_ir as ir
 
-from ...onnx.contractions import PRODUCTS, summed_axes, work_of
-from ...onnx.graphs import DataType, bodies, constant_of, is_op, operand, values_read
+from ...onnx.contractions import PRODUCTS, Shapes, summed_axes, work_of
+from ...onnx.graphs import DataType, bodies, constant_of, is_op, operand, opset_of, values_read
 from ...onnx.metadata import example_sizes, origin_of
+from ...onnx.signatures import Signature, signature_of
 from ...origin import Origin
 from .kinds import Holds, Kind, Role
 from .onnx_kinds import OVERFLOW_INSIDE, POWERS, kind_of, name_in_table, role_of
-from .ops import Op, Size, View, count_of
+from .ops import Op, Size, View, count_of, reachable
 
 _KEEP_THEIR_DTYPE = Kind.SIZE | Kind.CAST | Kind.CONTROL | Kind.RANGE | Kind.FILL
 _SIZED_BY_VALUES = "NonZero Compress Unique NonMaxSuppression Range".split()
+_SIZED_BY_OPTIONS = "ConstantOfShape Expand Tile Slice Pad TopK".split()
+_BEFORE_A_SOFTMAX = Kind.ADD | Kind.MULTIPLY | Kind.DIVIDE | Kind.EXACT | Kind.SQUASH
 
 
 class ModelView(View):
@@ -21,18 +24,54 @@ class ModelView(View):
 
     Attributes:
         op_at: The op of each value. All results of a node have the same one.
+        nodes: The node of each op that has one.
+        half_operands: For each candidate's node, the positions of the operands that would be half.
     """
 
     def __init__(self, model: ir.Model) -> None:
         self.op_at: dict[ir.Value, Op] = {}
-        self._examples = example_sizes(model)
-        given = {size for value in model.graph.inputs for size in _shape_of(value)}
+        self.nodes: dict[Op, ir.Node] = {}
+        self.half_operands: dict[ir.Node, list[int]] = {}
+        self._examples, self._opset = example_sizes(model), opset_of(model)
+        self._seen: Shapes = {}
+        self._is_static = False
+        self._given = {size for value in model.graph.inputs for size in self._shape_of(value)}
         self._has_own_length = any(
-            isinstance(size, str) and size not in given
+            value.shape is None or any(self._is_unnamed(size) for size in self._shape_of(value))
             for value in model.graph.outputs
-            for size in _shape_of(value)
+        )
+        self._has_static_inputs = all(
+            v.shape is not None and v.shape.is_static() for v in model.graph.inputs
         )
         super().__init__(self._read(model.graph))
+        self.take_sizes({})
+
+    def half_results(self, node: ir.Node) -> list[ir.Value]:
+        """The results that are half if the node is."""
+        signature = signature_of(node, self._opset)
+        assert signature is not None
+        names = _half_parameters(node, signature)
+        return [value for _, value, name in signature.typed_outputs(node) if name in names]
+
+    def masks_of(self, node: ir.Node) -> list[int]:
+        op = self.op_at[node.outputs[0]]
+        return [i for i in self.half_operands[node] if role_of(op.name, op.kind, i) is Role.MASK]
+
+    def take_sizes(self, seen: Shapes) -> None:
+        """Describes the work and the reduced axes, with the shapes that a run showed, if any."""
+        self._seen = seen
+        is_sized_by_values = any(_is_sized_by_values(op) for op in self.nodes)
+        self._is_static = self._has_static_inputs and not is_sized_by_values
+        for value, op in reversed(self.op_at.items()):  # Of several results, the first counts.
+            op.shape = self._shape_of(value)
+            op.elements = count_of(seen.get(value, op.shape), self._examples)
+        for op, node in self.nodes.items():
+            if op.kind in Kind.ALONG_AXES:
+                op.reduced = self._reduced_by(node)
+            elif op.kind in Kind.CONTRACTION:
+                op.work = work_of(node, self._examples, seen)
+                if is_op(node, *PRODUCTS) and not is_op(node, "ConvTranspose"):
+                    op.reduced = self._summed_by(op, node)
 
     def _read(self, graph: ir.Graph) -> list[Op]:
         ops = []
@@ -45,14 +84,14 @@ class ModelView(View):
         return [*ops, Op("output", Kind.OUTPUT, Origin("output"), Holds.OTHER, operands=results)]
 
     def _new(self, name: str, kind: Kind, origin: Origin, *values: ir.Value) -> Op:
-        shape = _shape_of(values[0])
-        op = Op(name, kind, origin, _holds(values[0]), shape, count_of(shape, self._examples))
+        op = Op(name, kind, origin, _holds(values[0]))
         self.op_at |= dict.fromkeys(values, op)
         return op
 
     def _read_node(self, node: ir.Node) -> Op:
         kind, name = kind_of(node.domain, node.op_type), name_in_table(node.domain, node.op_type)
         op = self._new(name, kind or Kind.OTHER, origin_of(node), *node.outputs)
+        self.nodes[op] = node
         numbers = {i: _number_in(value) for i, value in enumerate(node.inputs) if value is not None}
         for position, number in numbers.items():
             if number is None:
@@ -62,32 +101,98 @@ class ModelView(View):
             op.operands = {Role.DATA: [self.op_at[value] for value in values_read(node)]}
             op.bodies = [self._read(body) for body in inner]
 
-        floats = [i for i in numbers if operand(node, i).dtype == DataType.FLOAT]
+        signature = signature_of(node, self._opset) if kind else None
+        are_tensors = all(
+            isinstance(v.type, ir.TensorType) for v in (*values_read(node), node.outputs[0])
+        )
+        if signature and are_tensors and op.kind not in _KEEP_THEIR_DTYPE:
+            names = _half_parameters(node, signature)
+            if halves := [i for i, _, name in signature.typed_inputs(node) if name in names]:
+                op.can_be_half, self.half_operands[node] = True, halves
+        floats = self.half_operands.get(node) or [
+            i for i in numbers if _holds(operand(node, i)) is Holds.FLOAT
+        ]
         op.constants = [abs(number) for i in floats if (number := numbers[i]) is not None]
-        op.can_be_half = bool(kind and floats) and op.kind not in _KEEP_THEIR_DTYPE
         op.unsafe = "overflow" if name in OVERFLOW_INSIDE else None
         are_sizes = bool(op.inputs) and all(given.holds is Holds.SIZE for given in op.inputs)
         if op.holds is Holds.INTEGER and (
             kind is Kind.SIZE or (are_sizes and op.kind not in Kind.RANGE | Kind.FILL)
         ):
             op.kind, op.holds = Kind.SIZE, Holds.SIZE
-        op.sets_a_length = self._has_own_length and name in _SIZED_BY_VALUES and not are_sizes
+        op.sets_a_length = self._has_own_length and _is_sized_by_values(op)
         if kind is Kind.POWER:
             op.power = POWERS.get(name, numbers.get(1))
-        elif op.kind in Kind.ALONG_AXES:
-            op.reduced = _reduced_by(node)
-        elif op.kind in Kind.CONTRACTION:
-            self._describe_contraction(op, node)
         return op
 
-    def _describe_contraction(self, op: Op, node: ir.Node) -> None:
-        op.work = work_of(node, self._examples)
-        if is_op(node, *PRODUCTS) and not is_op(node, "ConvTranspose"):
-            op.reduced = [_shape_of(v)[axis] for v, axis in summed_axes(node) if v.shape]
+    def _shape_of(self, value: ir.Value) -> tuple[Size, ...]:
+        """A size that the file does not state is dynamic, unless none in the graph can be."""
+        seen = self._seen.get(value, ())
+        if self._is_static and value in self._seen:
+            return tuple(seen)
+        if value.shape is None:
+            return ("unknown",) * len(seen)
+        return tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+
+    def _is_unnamed(self, size: Size) -> bool:
+        """Whether it is neither a number nor an axis of an input."""
+        return isinstance(size, str) and (size not in self._given or size == "None")
+
+    def _summed_by(self, op: Op, node: ir.Node) -> list[Size]:
+        places = summed_axes(node, self._seen)
+        sizes = [shape[axis] for value, axis in places if (shape := self._shape_of(value))]
+        if is_op(node, "MatMul", "Gemm") and (right := self._shape_of(operand(node, 1))):
+            own = right[-1 if len(right) == 1 or node.attributes.get_int("transB") else -2]
+            sizes = [own] if isinstance(own, int) else sizes
+        # Reshapes hide most sizes from ONNX, and the scores of attention sum over a head.
+        if sizes and all(map(self._is_unnamed, sizes)) and _feeds_a_softmax(op):
+            return [int(op.work / max(op.elements, 1))]
+        return sizes
+
+    def _reduced_by(self, node: ir.Node) -> list[Size]:
+        shape = self._shape_of(operand(node))
+        if is_op(node, "TopK", "ArgMax", "ArgMin"):
+            axes = [node.attributes.get_int("axis", -is_op(node, "TopK"))]
+        elif len(node.inputs) > 1 and node.inputs[1] is not None:
+            given = constant_of(node.inputs[1])
+            is_known = given is not None and given.dtype.is_integer()
+            axes = given.numpy().ravel().tolist() if is_known else []
+        else:
+            axes = list(node.attributes.get_ints("axes", []))
+        return [shape[axis] for axis in axes or range(len(shape))] if shape else []
 
 
-def _shape_of(value: ir.Value) -> tuple[Size, ...]:
-    return tuple(size if isinstance(size, int) else str(size) for size in value.shape or ())
+def _half_parameters(node: ir.Node, signature: Signature) -> set[str]:
+    """The type parameters of its data. Statistics, and settings such as a ratio, stay float32."""
+    read = {
+        name
+        for position, _, name in signature.typed_inputs(node)
+        if position == 0 or not is_op(node, "Resize", "Dropout")
+    }
+    return {
+        name
+        for name, dtype in signature.binding(node).items()
+        if dtype == DataType.FLOAT and DataType.FLOAT16 in signature.allowed[name]
+        if name in read or name == signature.outputs[0]
+    }
+
+
+def _is_sized_by_values(op: Op) -> bool:
+    """Whether values decide its size, and not only other sizes and constants."""
+    given = op.inputs if op.name in _SIZED_BY_VALUES else []
+    if op.name in _SIZED_BY_OPTIONS:
+        given = op.given_as(Role.OTHER)
+    return any(each.holds is not Holds.SIZE and not _is_fixed(each) for each in given)
+
+
+def _is_fixed(op: Op) -> bool:
+    return op.is_stored or (not op.inputs and op.kind is not Kind.INPUT)
+
+
+def _feeds_a_softmax(product: Op) -> bool:
+    def onward(op: Op) -> list[Op]:
+        return op.users[:1] if op is product or op.kind in _BEFORE_A_SOFTMAX else []
+
+    return any(op.kind in Kind.SOFTMAX | Kind.EXP for op in reachable([product], onward))
 
 
 def _holds(value: ir.Value) -> Holds:
@@ -105,17 +210,3 @@ def _number_in(value: ir.Value) -> float | None:
     if tensor.size == 1:
         return float(tensor.numpy().item())
     return math.nan if tensor.dtype == DataType.INT64 and tensor.size <= 16 else None
-
-
-def _reduced_by(node: ir.Node) -> list[Size]:
-    shape = _shape_of(operand(node))
-    if is_op(node, "TopK", "ArgMax", "ArgMin"):
-        axes = [node.attributes.get_int("axis", -is_op(node, "TopK"))]
-    elif len(node.inputs) > 1 and node.inputs[1] is not None:
-        given = constant_of(node.inputs[1])
-        axes = (
-            [] if given is None or not given.dtype.is_integer() else given.numpy().ravel().tolist()
-        )
-    else:
-        axes = list(node.attributes.get_ints("axes", []))
-    return [shape[axis] for axis in axes or range(len(shape))] if shape else []

@@ -73,9 +73,11 @@ _ROLES = {
         "Where": (_OTHER, _DATA, _DATA),
         "Scatter ScatterElements ScatterND": (_DATA, _OTHER, _DATA),
         "Pad": (_DATA, _OTHER, _DATA),
+        "Resize Upsample": (_DATA, Role.SCALES, Role.SCALES),
         "Div": (_DATA, Role.DIVISOR),
         "Gemm Conv ConvTranspose": (_DATA, _DATA, _BIAS),
-        "PRelu LayerNormalization RMSNormalization GroupNormalization InstanceNormalization": (
+        "PRelu LayerNormalization RMSNormalization GroupNormalization InstanceNormalization"
+        " SimplifiedLayerNormalization": (
             _DATA,
             _WEIGHT,
             _BIAS,
@@ -107,4 +109,4 @@ def role_of(name: str, kind: Kind, position: int) -> Role:
         return _ROLES[name][position] if position < len(_ROLES[name]) else _OTHER
     if kind in Kind.SIZE | Kind.RANGE | Kind.FILL:  # They read a shape at most.
         return _OTHER
-    return _DATA if position == 0 or kind in _ALL_DATA else _OTHER
+    return _DATA if position == 0 or kind in _ALL_DATA or name == "Mean" else _OTHER

@@ -1,0 +1,97 @@
+"""A given model with all of its half values in float32: what a file is judged and lowered from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ..errors import DtypeError
+from ..reasons import FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, TARGET_KEY
+from .building import note_opset
+from .external_weights import LARGEST_SMALL_WEIGHT, converted, load_small_weights
+from .graphs import HALVES, DataType, constant_to_weight, is_op, operand, set_dtype, values_in
+from .metadata import note_names, origin_of
+from .passes.check_validity import blaming_invalid_nodes, require_valid
+from .passes.inline_functions import InlineFunctions
+from .passes.label_casts import LabelCasts
+from .passes.make_names_unique import MakeNamesUnique
+from .passes.remove_redundant_casts import RemoveRedundantCasts
+from .passes.settle_dtypes import SettleDtypes
+from .tidying import infer_shapes
+
+_NAME_A_DTYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
+
+
+@dataclass(frozen=True)
+class Float32Form:
+    """A typed copy without functions. It shares the weights, and widens a half one as it is read.
+
+    Attributes:
+        halves: The dtype that each half value had.
+        overridable: The weights that were listed as inputs too, and are not here.
+    """
+
+    model: ir.Model
+    halves: dict[ir.Value, DataType]
+    overridable: list[str | None]
+
+
+def float32_form(given: ir.Model) -> Float32Form:
+    with blaming_invalid_nodes(given):
+        model = given.clone()
+        InlineFunctions()(model)
+        note_names(model)
+        require_valid(model, types=False)
+        load_small_weights(model)
+        overridable = [value for value in model.graph.inputs if value.is_initializer()]
+        for value in overridable:
+            model.graph.inputs.remove(value)
+        infer_shapes(model)
+        SettleDtypes(repair=model.producer_name == "pytorch")(model)
+        MakeNamesUnique()(model)
+        note_opset(model)
+        _forget_earlier_work(model)
+        for node in [node for node in model.graph.all_nodes() if _holds_a_weight(node)]:
+            constant_to_weight(node)
+        halves = {v: v.dtype for v in values_in(model) if v.dtype is not None and v.dtype in HALVES}
+        _widen(model, halves)
+        LabelCasts()(model)
+        RemoveRedundantCasts()(model)
+    return Float32Form(model, halves, [value.name for value in overridable])
+
+
+def _forget_earlier_work(model: ir.Model) -> None:
+    for notes in (model.metadata_props, *(n.metadata_props for n in model.graph.all_nodes())):
+        for key in (FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, TARGET_KEY):
+            notes.pop(key, None)
+
+
+def _holds_a_weight(node: ir.Node) -> bool:
+    """Some converters store every weight in a Constant."""
+    tensor = node.attributes.get_tensor("value") if is_op(node, "Constant") else None
+    if tensor is None or node.outputs[0].is_graph_output():
+        return False
+    is_matrix = (
+        tensor.dtype.is_floating_point() and sum(size > 1 for size in tensor.shape.numpy()) > 1
+    )
+    return is_matrix or tensor.size > LARGEST_SMALL_WEIGHT
+
+
+def _widen(model: ir.Model, halves: dict[ir.Value, DataType]) -> None:
+    for value in halves:
+        set_dtype(value, DataType.FLOAT)
+        if value.const_value is not None:
+            value.const_value = converted(value.const_value, DataType.FLOAT)
+    for node in model.graph.all_nodes() if halves else ():
+        if is_op(node, "BitCast") and not halves.keys().isdisjoint((operand(node), *node.outputs)):
+            raise DtypeError.at(
+                origin_of(node),
+                "it reads the bits of a half value, so the graph has no float32 form",
+                "Give the float32 model that it was made from",
+            )
+        for name, attribute in list(node.attributes.items()):
+            if name in _NAME_A_DTYPE and attribute.value in HALVES:
+                node.attributes[name] = ir.AttrInt64(name, DataType.FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALVES:
+                wide = ir.tensor(attribute.value.numpy().astype(np.float32))
+                node.attributes[name] = ir.AttrTensor(name, wide)
