@@ -8,16 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 import transformers
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.backends.feeds import fed_inputs
+from torch_dtype_passes.backends.rounding import Rounding
 from torch_dtype_passes.onnx.loading import as_model
+from torch_dtype_passes.onnx.passes.make_names_unique import MakeNamesUnique
+from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
 
 from . import models, published_files
 from .measures import quiet, relative_error, show, stock_export, timed
 from .precision import UNSEEN, matmul_share_in_half
+from .published_files import first_output
 
 
 def without_metadata(program, path):
@@ -82,13 +87,17 @@ def onnxconverter_common(path, result, *_):
 
 
 def figures(path, result, samples):
-    """With true rounding, against the original on onnxruntime."""
-    model = as_model(result, "the benchmark")
-    runner, errors = StrictRunner(model), []
+    """Both run whole on onnxruntime, the result with a rounding after each half op."""
+    model, errors = as_model(result, "the benchmark"), []
+    SettleDtypes()(rounding := model.clone())
+    Rounding().write_out_casts(rounding)
+    MakeNamesUnique()(rounding)
     for feeds in samples:
-        args = [torch.from_numpy(feeds[value.name]) for value in runner.inputs]
-        got, want = runner(*args)[0], published_files.first_output(path, feeds)
+        got, want = (
+            first_output(m, feeds) for m in (ir.to_proto(rounding).SerializeToString(), path)
+        )
         errors.append(relative_error(got, want) if got.shape == want.shape else math.inf)
+    args = [torch.from_numpy(feeds[value.name]) for value in fed_inputs(model)]
     size = result.stat().st_size / Path(path).stat().st_size
     return *errors, f"{matmul_share_in_half(model, args):.1%}", size, len(tdp.explain(model))
 

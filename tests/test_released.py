@@ -71,7 +71,8 @@ def test_the_error_is_still_a_runtime_error():
 def test_a_released_command_line_still_parses(command):
     then, now = INTERFACE["commands"][command], describe_commands(build_parser())[command]
     for flag, (*form, choices) in then.items():
-        assert now[flag][:3] == form, flag
+        became_optional = form[:2] == [None, True] and now[flag][:3] == ["?", False, form[2]]
+        assert now[flag][:3] == form or became_optional, flag
         assert set(choices or ()) <= set(now[flag][3] or ()), flag
     assert [flag for flag in now if flag not in then and now[flag][1]] == []
 

@@ -108,7 +108,7 @@ def test_lowering(folder):
         ("explain calm.npz", "holds no program"),
         ("export cut-half.pt2 -o half.onnx", "truncated"),
         ("export half.pt2 -o half.pt2", "overwrite"),
-        ("verify half.onnx half.onnx", "not a .pt2 file"),
+        ("verify cut-half.pt2 half.onnx", "not a .pt2 file"),
         ("verify half.pt2 half.pt2", "not an ONNX model"),
         ("verify half.pt2 half.onnx --inputs short.npz", "do not fit"),
         ("verify half.pt2 half.onnx --inputs misnamed.npz", "inputs are ['x']"),
@@ -117,7 +117,7 @@ def test_lowering(folder):
 )
 def test_bad_input_gets_one_line_and_damages_nothing(folder, command, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    start = in_a_new_process if "cut-half.pt2" in command else run  # There torch logs a traceback.
+    start = in_a_new_process if "export cut" in command else run  # There torch logs a traceback.
     result = start(*(folder / word if "." in word else word for word in command.split()))
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()

@@ -127,6 +127,8 @@ def set_dtype(value: ir.Value, dtype: DataType) -> None:
 
 def constant_of(value: ir.Value) -> Any:
     """The tensor of an initializer or a Constant node, or None."""
+    if (node := value.producer()) and is_op(node, "Constant") and "value" in node.attributes:
+        return node.attributes["value"].value  # onnx-ir would rename it, in the user's proto too.
     return None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
 
 

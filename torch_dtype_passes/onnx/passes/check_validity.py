@@ -154,5 +154,5 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     return onnx.helper.make_model(
         serialized,
         opset_imports=[onnx.helper.make_opsetid(*item) for item in opsets.items()],
-        ir_version=model.ir_version,
+        ir_version=onnx.IR_VERSION,  # Quantizers add 4-bit tensors, and leave the number as it was.
     )
