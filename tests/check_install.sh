@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed project from a built wheel and from a git URL, each into a clean
-# environment outside the checkout, and exports and verifies a model there.
+# environment outside the checkout, and there exports and verifies a model and runs each guide's
+# first command.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -22,6 +23,12 @@ PYTHON
     env/bin/torch-dtype-passes export model.pt2 -o model.onnx --target onnxruntime-cpu
     env/bin/torch-dtype-passes legalize model.onnx -o model.trt.onnx --target tensorrt
     env/bin/torch-dtype-passes verify model.pt2 model.onnx --html report.html
+    env/bin/python "$repository/tests/guide_files.py" > commands
+    while read -r expected command; do
+        code=0
+        env/bin/torch-dtype-passes $command < /dev/null || code=$?
+        [ "$code" = "$expected" ]
+    done < commands
     rm -r env model.* report.html
 }
 

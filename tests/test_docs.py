@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_examples
+from guide_files import GUIDES, commands_of, write_files
+from helpers import run_examples, shell
 
 import torch_dtype_passes as tdp
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def read(page):
@@ -20,6 +21,15 @@ def read(page):
 def test_the_examples_on_a_page_run(page, tmp_path):
     """They check their own claims."""
     assert run_examples(read(page), tmp_path)["tdp"] is tdp
+
+
+@pytest.mark.parametrize("guide", list(filter(commands_of, GUIDES)), ids=lambda guide: guide.name)
+def test_the_commands_of_a_guide_run(guide, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files()
+    for words, code in commands_of(guide):
+        done = shell(*words)
+        assert done.returncode == code, (words, done.stdout, done.stderr)
 
 
 def anchors_of(page):

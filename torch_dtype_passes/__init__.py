@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.exporting import export, legalize
     from .api.patching import patch_torch_onnx
+    from .api.recording import record_samples
+    from .api.session import Session
+    from .api.substituting import substitute
     from .backends.target import Target
     from .errors import DtypeError
     from .exporter.drop_in import promote_types
@@ -23,6 +26,7 @@ __all__ = [
     "Opmath",
     "PromoteTypes",
     "Rule",
+    "Session",
     "Target",
     "decomposition_table",
     "explain",
@@ -32,6 +36,8 @@ __all__ = [
     "lower_precision",
     "patch_torch_onnx",
     "promote_types",
+    "record_samples",
+    "substitute",
     "verify",
 ]
 
@@ -41,6 +47,7 @@ _HOMES = {
     "Opmath": "rules.opmath",
     "PromoteTypes": "fx.promotion_pass",
     "Rule": "rules.rule",
+    "Session": "api.session",
     "Target": "backends.target",
     "decomposition_table": "fx.decomposition_table",
     "explain": "reports.explanation",
@@ -50,6 +57,8 @@ _HOMES = {
     "lower_precision": "precision.lowering",
     "patch_torch_onnx": "api.patching",
     "promote_types": "exporter.drop_in",
+    "record_samples": "api.recording",
+    "substitute": "api.substituting",
     "verify": "verification.verifying",
 }
 

@@ -12,8 +12,8 @@ from torch_dtype_passes.backends.interpreter import Interpreter
 from torch_dtype_passes.onnx.float32_form import float32_form
 from torch_dtype_passes.onnx.loading import as_model
 
-NAMES = """if loop11 loop13_seq scan9_sum scan_sum sequence_map_add_2_sequences sequence_insert_at_back
-layer_normalization_2d_axis0 dropout_default_mask top_k""".split()
+NAMES = """if loop11 loop13_seq scan9_sum scan_sum sequence_map_add_2_sequences
+sequence_insert_at_back layer_normalization_2d_axis0 dropout_default_mask top_k""".split()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -149,8 +149,8 @@ def test_the_search_finds_the_op_that_does_the_harm():
 BODIES = {
     "If": """y = If<then_branch = t () => (float[N,16] a) { a = MatMul(x, w) },
         else_branch = e () => (float[N,16] b) { n = Neg(x) b = MatMul(n, w) }>(c)""",
-    "Loop": """y = Loop<body = b (int64 i, bool on, float[N,16] h) => (bool more, float[N,16] next) {
-        more = Identity(on) p = MatMul(h, w) next = Tanh(p) }>(three, c, x)""",
+    "Loop": """y = Loop<body = b (int64 i, bool on, float[N,16] h) => (bool go, float[N,16] n) {
+        go = Identity(on) p = MatMul(h, w) n = Tanh(p) }>(three, c, x)""",
     "Scan": """last, y = Scan<num_scan_inputs = 1, scan_input_directions = [1],
         body = b (float[16] h, float[16] row) => (float[16] next, float[16] out) {
         s = Add(h, row) next = MatMul(s, w) out = Relu(next) }>(start, x)""",
@@ -175,7 +175,8 @@ def test_a_branch_that_no_sample_took_stays_in_float32():
 
 def test_the_scales_of_a_resize_stay_exact():
     """In half, 1.1 is 1.0996, and 10 times that is no longer 11."""
-    nodes = 'a = Conv(x, w) s = Concat<axis=0>(ones, grow) r = Resize<mode="linear">(a, , s) y = Conv(r, w)'
+    nodes = """a = Conv(x, w) s = Concat<axis=0>(ones, grow)
+        r = Resize<mode="linear">(a, , s) y = Conv(r, w)"""
     weights = {"w": noise(2, 2, 1, 1), "ones": np.float32([1, 1]), "grow": np.float32([1.1, 1.1])}
     model = graph(nodes, head="(float[1,2,10,10] x) => (float[1,2,11,11] y)", **weights)
     assert operand_dtypes(lowered(model, feeds={"x": noise(1, 2, 10, 10)}), "Resize") == {"FLOAT16"}

@@ -249,3 +249,16 @@ def test_the_arrays_of_an_npz_file_are_converted_without_loss(tmp_path, saved, d
     else:
         with pytest.raises(ValueError, match=r"array 'args_0' in .*x\.npz.*Save"):
             load_inputs(tmp_path / "x.npz", program)
+
+
+def test_drift_is_blamed_on_the_op_that_adds_the_most():
+    layers = torch.nn.Embedding(50, 64), torch.nn.Linear(64, 64), Function(lambda x: (x + 8) - 8)
+    model, ids = torch.nn.Sequential(*layers).eval(), torch.randint(50, (4, 8))
+    program = tdp.export(tdp.lower_precision(model, torch.float16, [ids]))
+    assert tdp.verify(model, program, ids, tolerance=1e-4).first_divergence.module == "2"
+
+
+def test_a_pass_prints_a_few_lines_however_many_outputs_there_are():
+    model, x = Function(lambda x: [x * n for n in range(2, 40)]), torch.randn(4).half()
+    text = str(tdp.verify(model, tdp.export(model, (x,)), x))
+    assert len(text.splitlines()) <= 8 and "Of 38 outputs" in text

@@ -12,6 +12,7 @@ from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
+from ..exporter.call_record import readable_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,15 @@ class ExampleCall:
                 model, args, kwargs, dynamic_axes, inputs, outputs
             )
         return ExampleCall(args, kwargs, shapes, inputs, outputs)
+
+    def with_readable_names(self, captured: ExportedProgram) -> "ExampleCall":
+        """For the inputs and outputs that the user has not named."""
+        given = self.input_names or (), self.output_names or ()
+        inputs, outputs = (
+            [*own, *names[len(own) :]]
+            for own, names in zip(given, readable_names(captured), strict=True)
+        )
+        return dataclasses.replace(self, input_names=inputs, output_names=outputs)
 
     def name_interface(self, program: ONNXProgram, captured: ExportedProgram) -> None:
         signature = captured.graph_signature

@@ -12,10 +12,10 @@ from torch.onnx import ONNXProgram
 from ..atomic import require_writable
 from ..backend_names import DEFAULT_TARGET
 from ..backends.target import Target, as_target, backend_for
-from ..compat import onnx_exporter
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
+from ..exporter.adapting import as_module, capture, for_caches, has_plain_caches, with_plain_caches
 from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
 from ..exporter.saving import save
@@ -41,7 +41,7 @@ _LEGACY_OPTIONS = frozenset(
 
 
 def export(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | Callable[..., Any],
     args: Any = (),
     f: str | os.PathLike[str] | None = None,
     *,
@@ -49,6 +49,7 @@ def export(
     target: str | Target = DEFAULT_TARGET,
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    readable_names: bool | None = None,
     kwargs: dict[str, Any] | None = None,
     verbose: bool | None = None,
     input_names: Sequence[str] | None = None,
@@ -79,12 +80,16 @@ def export(
             default.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
+        readable_names: Whether inputs and outputs are named by their place in the call and the
+            result, such as ``past_key_values.0.key`` and ``logits``. By default, only if the model
+            takes or returns a KV cache.
 
     The other arguments are those of ``torch.onnx.export``. Progress is printed only if ``verbose``.
 
     Raises:
         DtypeError: If the graph cannot give eager's answer on the target.
     """
+    model = as_module(model)
     _check_arguments(model, dynamo, legacy_options)
     if target is DEFAULT_TARGET and isinstance(model, ExportedProgram):
         target = default_target_of(model)
@@ -100,15 +105,25 @@ def export(
         Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
     ):
         assigned: list[str] = []
+        is_readable = False
         if isinstance(model, ExportedProgram):
             warn_about_merged_inputs(model)
+            is_readable = bool((record := lowering_record_of(model)) and record.readable_names)
         else:
+            assert isinstance(model, torch.nn.Module)
             call = call.completed(model, dynamic_axes)
+            module = for_caches(model, call.args, call.kwargs)
+            plain = (
+                with_plain_caches((call.args, call.kwargs))
+                if module is not model
+                else (call.args, call.kwargs)
+            )
             with noting_assigned_buffers(model, assigned):
-                model = onnx_exporter.capture(
-                    model, call.args, call.kwargs, call.shapes, bool(verbose)
-                )
+                module, model = capture(module, plain[0], plain[1], call.shapes, bool(verbose))
             note_current_state(model.graph_module)
+            is_readable = has_plain_caches(module)
+        if is_readable if readable_names is None else readable_names:
+            call = call.with_readable_names(model)
         diagnostics.captured(model, dump_exported_program)
         names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
         program = exporter(model, optimize=optimize, keeps_names=not names_all)

@@ -11,12 +11,13 @@ import onnx
 import onnx_ir as ir
 
 from ..onnx.external_weights import LARGEST_SMALL_WEIGHT
-from ..onnx.graphs import values_read
+from ..onnx.graphs import bodies, is_op, values_read
 from .feeds import fits_a_tensor
 from .sessions import new_session
 
 _MOST_NODES = 192
 _MOST_BYTES = 256 << 20
+_FOLDED = ("Cast", "Identity", "Mul", "Transpose")  # What the roundings do to a weight.
 _serialized = functools.lru_cache(maxsize=32)(ir.serde.serialize_function)
 
 
@@ -95,3 +96,31 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
         if outputs:
             segments.append(Segment(model, nodes, inputs, embedded, outputs, finished))
     return segments
+
+
+def whole(model: ir.Model) -> tuple[Segment | None, Segment]:
+    """What follows from the weights alone, and all the rest with its weights inside it."""
+    graph, fixed = model.graph, set(model.graph.initializers.values())
+    once = {}
+    for node in graph:
+        is_plain = not bodies(node) and all(map(fits_a_tensor, node.outputs))
+        if (
+            node.inputs
+            and is_plain
+            and is_op(node, *_FOLDED)
+            and fixed.issuperset(values_read(node))
+        ):
+            fixed.update(node.outputs)
+            once[node] = None
+    rest = [node for node in graph if node not in once]
+    read = dict.fromkeys([*(value for node in rest for value in values_read(node)), *graph.outputs])
+    inputs = [value for value in graph.inputs if value not in fixed]
+    results = list(
+        dict.fromkeys(value for value in graph.outputs if value.producer() and value not in fixed)
+    )
+    main = Segment(model, rest, inputs, [value for value in read if value in fixed], results, set())
+    weights = list(
+        dict.fromkeys(v for node in once for v in values_read(node) if v.is_initializer())
+    )
+    made = [value for value in main.embedded if value.producer()]
+    return Segment(model, list(once), [], weights, made, set()) if made else None, main

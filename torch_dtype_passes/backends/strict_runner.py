@@ -19,7 +19,12 @@ import torch
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..onnx.backend import Backend
-from ..onnx.external_weights import load_small_weights, move_external_weights_out_of_bodies
+from ..onnx.external_weights import (
+    LARGEST_IN_MEMORY,
+    load_small_weights,
+    load_weights_that_fit,
+    move_external_weights_out_of_bodies,
+)
 from ..onnx.graphs import (
     HALVES,
     TO_TORCH,
@@ -40,7 +45,7 @@ from .onnxruntime_cpu import OnnxruntimeCpu
 from .portable import Portable
 from .rounding import Rounding
 from .run_errors import explained
-from .segments import Segment, split
+from .segments import Segment, split, whole
 from .sessions import tensor_from_ort, tensor_to_ort, to_ort
 
 
@@ -96,6 +101,19 @@ class StrictRunner:
     def __call__(self, *inputs: Any, draw: int = 0) -> list[torch.Tensor]:
         """The graph's outputs for tensors and numbers in the order of its inputs."""
         return self._run(self._segments, {}, inputs, lambda probe, tensor: None, draw)
+
+    def for_many_calls(self) -> "StrictRunner":
+        """Converts the weights once and keeps them in one session, if they fit into one."""
+        weights = (value.const_value for value in self._model.graph.initializers.values())
+        size = sum(4 * tensor.size for tensor in weights if tensor is not None)
+        if size * (1 + self.has_noise) <= LARGEST_IN_MEMORY:  # The noise needs their squares too.
+            load_weights_that_fit(self._model)
+            once, main = whole(self._model)
+            if once is not None:
+                for value, result in zip(once.outputs, _run_segment(once, {}), strict=True):
+                    value.const_value = ir.tensor(tensor_from_ort(result))
+            self._segments = [main] if main.outputs else []
+        return self
 
     def watch(
         self, inputs: Sequence[Any], observe: Callable[[Probe, torch.Tensor], None]

@@ -7,29 +7,33 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import DtypeError, InputError
-from .arguments import build_parser
+from .arguments import build_parser, error_as_json
 
 BAD_INPUT, BUG = 2, 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 if a check failed, 2 for bad input and 3 for a bug of ours."""
-    options = build_parser().parse_args(argv)
+    as_json = not {"--json", "--summary"}.isdisjoint(sys.argv[1:] if argv is None else argv)
+    options = build_parser(as_json=as_json).parse_args(argv)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A name need not fit the terminal's encoding.
             stream.reconfigure(errors="backslashreplace")
     try:
-        from . import commands
+        from . import commands, importing
 
         if not options.debug:
             _silence_torch()
-        return int(getattr(commands, options.command)(options))
+        with importing.users_modules(options.imports):
+            return int(getattr(commands, options.command)(options))
     except KeyboardInterrupt:
         return 130
     except (DtypeError, InputError, ImportError, OSError) as error:
         if options.debug:
             raise
         print(f"torch-dtype-passes: error: {_one_line(error)}", file=sys.stderr)
+        if as_json:
+            print(error_as_json(_one_line(error)))
         return BAD_INPUT
     except Exception:
         traceback.print_exc()

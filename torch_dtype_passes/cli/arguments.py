@@ -1,8 +1,9 @@
 """The command line's arguments."""
 
 import argparse
+import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ..backend_names import DEFAULT_TARGET, RUNNERS, TARGETS
 from ..reasons import REASONS
@@ -14,8 +15,18 @@ _HALVES = ["float16", "bfloat16"]
 _EXIT_CODES = "Exit codes: 0 fine, 1 a check failed, 2 bad input, 3 a bug in the library."
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def error_as_json(message: str) -> str:
+    return json.dumps({"ok": False, "error": message})
+
+
+def build_parser(*, as_json: bool = False) -> argparse.ArgumentParser:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            if as_json:
+                print(error_as_json(message))
+            super().error(message)
+
+    parser = Parser(
         prog="torch-dtype-passes",
         description="Get dtypes right when PyTorch models go to ONNX.",
         epilog=f"{_EXIT_CODES} {_TRUST}",
@@ -27,6 +38,15 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_TRUST
         )
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
+        sub.add_argument("--summary", action="store_true", help="print a short JSON object instead")
+        sub.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="import it first, for the classes and ops in a .pt2 file; repeatable",
+        )
         sub.add_argument(
             "--html", type=Path, metavar="FILE", help="also write the report as one HTML file"
         )
@@ -76,6 +96,7 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         help="relative error; default: a lowered graph's own, or about eager's error",
     )
+    _add_metric(verify)
     verify.add_argument("--target", choices=TARGETS, help="the backend that must load the graph")
     verify.add_argument("--runner", choices=RUNNERS, help="a real backend that must pass too")
     return parser
@@ -91,6 +112,12 @@ def _add_output(command: argparse.ArgumentParser) -> None:
         "--external-data",
         action="store_true",
         help="store weights in ONNX.data; automatic above 1.5 GB",
+    )
+
+
+def _add_metric(group: Any) -> None:
+    group.add_argument(
+        "--metric", metavar="MODULE:FUNCTION", help="your own error, as function(got, want)"
     )
 
 
@@ -128,6 +155,13 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     export.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
     export.add_argument("--opset", type=int, help="default: the exporter's")
     _add_output(export)
+    export.add_argument("--output-names", nargs="+", metavar="NAME", help="in the outputs' order")
+    export.add_argument(
+        "--readable-names",
+        action="store_true",
+        default=None,
+        help="name inputs and outputs by their place in the call and the result",
+    )
 
     opmath = export.add_argument_group("computing half ops in float32")
     opmath.add_argument("--opmath", action="store_true", help="all of them")
@@ -184,5 +218,6 @@ def _add_lowering(lowering: Any, *for_nodes: str) -> None:
     lowering.add_argument(
         "--rescale", action="store_true", help="scale what outgrows float16 by a power of two"
     )
+    _add_metric(lowering)
     lowering.add_argument("--plan", type=Path, metavar="JSON", help="apply it, with no search")
     lowering.add_argument("--save-plan", type=Path, metavar="JSON", help="write what was decided")

@@ -34,6 +34,7 @@ from .files import (
     load_inputs,
     load_program,
 )
+from .importing import metric_named
 
 
 def export(options: Namespace) -> int:
@@ -49,7 +50,12 @@ def export(options: Namespace) -> int:
     progress = Progress(True)
     progress.step("Exporting")
     onnx_program = exporting.export(
-        program, opmath=opmath, target=target, opset_version=options.opset
+        program,
+        opmath=opmath,
+        target=target,
+        opset_version=options.opset,
+        output_names=options.output_names,
+        readable_names=options.readable_names,
     )
     progress.step("Saving")
     return _write(onnx_program, options, options.external_data)
@@ -83,6 +89,7 @@ def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
 def _terms(options: Namespace) -> dict[str, Any]:
     """The arguments of `lower_precision` that a program and a file share."""
     terms = {name: getattr(options, name) for name in ("rescale", "runner", "plan")}
+    terms["metric"] = metric_named(options.metric)
     terms["lower_io"] = options.lower_io or options.lower_io_name
     return terms | ({} if options.tolerance is None else {"tolerance": options.tolerance})
 
@@ -108,7 +115,7 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
     lines = [summary, *map(printable, report.lowering_summary)]
-    print(report.to_json() if options.json else "\n".join(lines))
+    print(_as_json(report, options) or "\n".join(lines))
     return 0
 
 
@@ -148,6 +155,7 @@ def verify(options: Namespace) -> int:
         judged if options.runner else model,  # A runner opens the file itself.
         samples=samples,
         tolerance=options.tolerance,
+        metric=metric_named(options.metric),
         target=options.target,
         runner=options.runner,
         progress=True,
@@ -159,7 +167,11 @@ def verify(options: Namespace) -> int:
 def _show(report: Report, options: Namespace) -> None:
     if options.html:
         report.to_html(options.html)
-    print(report.to_json() if options.json else report)
+    print(_as_json(report, options) or report)
+
+
+def _as_json(report: Report, options: Namespace) -> str | None:
+    return report.to_json(summary=options.summary) if options.json or options.summary else None
 
 
 def _op(name: str) -> OpOverload | OpOverloadPacket:
@@ -186,7 +198,7 @@ def _opmath(options: Namespace) -> bool | Opmath:
 def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> ExportedProgram:
     if not options.lower_precision:
         flags = """samples tolerance keep_op keep_module lower_io lower_io_name rescale runner
-        plan save_plan""".split()
+        metric plan save_plan""".split()
         if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
             raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program

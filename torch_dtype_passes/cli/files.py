@@ -1,5 +1,7 @@
 """The command line's files, with one clear error for a bad one."""
 
+import re
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -53,10 +55,27 @@ def load_program(path: Path) -> ExportedProgram:
         try:
             return torch.export.load(file)
         except Exception as error:  # The loader has no error type of its own.
+            _require_imports(path)
             raise InputError(
                 f"{path} holds no program that torch {torch.__version__} can load. Write it with "
                 "torch.export.save; --debug shows the cause."
             ) from error
+
+
+def _require_imports(path: Path) -> None:
+    """Importing a module is what registers its result classes and its custom ops."""
+    with zipfile.ZipFile(path) as archive:
+        programs = (name for name in archive.namelist() if re.search("models/.*json$", name))
+        text = "".join(archive.read(name).decode(errors="replace") for name in programs)
+    for module in re.findall(r'type\\": \\"([\w.]+)\.\w+', text):
+        if module not in sys.modules:
+            raise InputError(f"{path} uses a class of {module}. Add --import {module}.")
+    for space, op in re.findall(r'"torch\.ops\.(\w+)\.(\w+)', text):
+        if not hasattr(getattr(torch.ops, space), op):
+            raise InputError(
+                f"{path} uses the custom op {space}::{op}. Add --import with the module that "
+                "defines it."
+            )
 
 
 def load_inputs(path: Path, program: ExportedProgram) -> Call:

@@ -204,6 +204,11 @@ def rename_onnx_interface(
         onnx_program._rename_dynamic_axes(dynamic_shapes)
 
 
+def rename_axes(model: Any, names: Mapping[str, str]) -> None:
+    """Also inside the sizes that are expressions of them."""
+    private(f"{_EXPORTER}._ir_passes", "rename_axis")(model, dict(names))
+
+
 def write_export_report(
     path: Path, program: ExportedProgram | None, model: Any, result: str, profile: str | None
 ) -> None:

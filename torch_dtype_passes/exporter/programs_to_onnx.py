@@ -19,6 +19,7 @@ from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
+from .call_record import CallRecord, name_axes
 from .pipeline import finish_translation
 from .translating import translate
 
@@ -53,7 +54,9 @@ class Exporter:
         with autocast_disabled():  # Its casts are in the graph from here on.
             result = translate(program, self.policy, self.opset, self._translations, keeps_names)
         finish_translation(result.model, self.opset, optimize, self.target)
+        CallRecord.of_program(program).store_in(result.model)
         if record := lowering_record_of(program):
+            name_axes(result.model, record.axis_names)
             record_example_sizes(result.model, program)
             record.for_graph(result.model).store_in(result.model)
             _name_outputs_as_in(program, result)

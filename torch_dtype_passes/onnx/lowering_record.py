@@ -40,6 +40,8 @@ class LoweringRecord:
         runner_on_cpu: The type of each op that this backend left to the CPU.
         target: What `export` writes it for by default, since the tolerance depends on that.
         random_inputs: Whether the samples were random ones, for want of real ones.
+        axis_names: Those that `export` gives to each input's axes, by its path in the call.
+        readable_names: Whether `export` names the inputs and outputs by their paths, by default.
     """
 
     dtype: str
@@ -57,6 +59,8 @@ class LoweringRecord:
     runner_on_cpu: tuple[str, ...] = ()
     target: str | None = None
     random_inputs: bool = False
+    axis_names: dict[str, list[str | None]] = dataclasses.field(default_factory=dict, hash=False)
+    readable_names: bool = False
 
     def for_graph(self, model: ir.Model) -> "LoweringRecord":
         """With the share that is still in half there, now that it has been fitted to a target."""

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from torch.export import ExportedProgram
 
 from ..backend_names import DEFAULT_TARGET, target_of_runner
 from ..backends.target import Target, as_target
-from ..compat.onnx_exporter import capture
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
+from ..exporter.adapting import as_module
 from ..exporter.programs_to_onnx import Exporter
-from ..fx.autocast import note_current_state
 from ..fx.nodes import all_nodes, dtype_of
 from ..onnx.external_weights import require_weights
 from ..onnx.float32_form import float32_form
@@ -33,7 +32,8 @@ from ..rules.rule import Rule
 from ..verification.measure import Metric
 from ..verification.named_inputs import samples_or_random
 from ..verification.real_backend import RunFile, check_runner, started
-from ..verification.samples import numbered, read_sample
+from ..verification.samples import numbered
+from .capturing import Captured, Samples, captured
 from .interface import Interface
 from .of_models.model_workspace import ModelWorkspace, half_ends
 from .options import Options, ProgramOptions
@@ -53,7 +53,7 @@ _DEFAULT_TOLERANCE = _Default(1e-2)
 
 
 def lower_precision(
-    exported: ExportedProgram | torch.nn.Module | AnyModel,
+    exported: ExportedProgram | torch.nn.Module | AnyModel | Callable[..., Any],
     dtype: torch.dtype,
     samples: Iterable[Any] | None,
     tolerance: float = _DEFAULT_TOLERANCE,
@@ -75,8 +75,9 @@ def lower_precision(
     """A new program that runs as much as it can in half, within a tolerance of float32.
 
     Args:
-        exported: A module or a program, or an ONNX model in any form that `legalize` takes. It is
-            left untouched. If it is half or uses autocast, the reference is the same graph in
+        exported: A module, a bound method of one, a program, or an ONNX model in any form that
+            `legalize` takes. It is left untouched.
+            If it is half or uses autocast, the reference is the same graph in
             float32, and the interface keeps its dtypes.
         dtype: ``torch.float16`` or ``torch.bfloat16``.
         samples: Realistic inputs, each a tensor, a tuple of arguments, a mapping of their names
@@ -88,7 +89,8 @@ def lower_precision(
         keep_float32: Selects ops and modules that must stay in float32. For an ONNX model, a
             list of op types and patterns for node names will do.
         lower_io: The float inputs and outputs that become half: all, or names and patterns.
-        dynamic_shapes: For a module, as in ``torch.export.export``.
+        dynamic_shapes: For a module, as in ``torch.export.export``. By default, the axes that
+            differ within a list of samples.
         progress: Whether to print each step on stderr, once the run has taken two seconds.
         plan: ``explain(lowered).plan``, or the file that it was saved to. It is applied with no
             search and checked on the samples. Its tolerance and ``lower_io`` are the defaults.
@@ -104,6 +106,7 @@ def lower_precision(
         DtypeError: If the tolerance cannot be met, the plan no longer holds, or the model is not
             finite in float32.
     """
+    exported = as_module(exported)
     _check_arguments(exported, dtype, tolerance, metric, dynamic_shapes)
     is_program = isinstance(exported, torch.nn.Module | ExportedProgram)
     for_export = {
@@ -149,10 +152,7 @@ def lower_precision(
         return lower_by_search(space, rescale) if plan is None else lower_by_plan(space, plan)
 
 
-_Samples = Iterator[tuple[str, Any]]
-
-
-def _at_least_one(given: _Samples) -> tuple[tuple[str, Any], _Samples]:
+def _at_least_one(given: Samples) -> tuple[tuple[str, Any], Samples]:
     """The first sample, and all of them."""
     if (first := next(given, None)) is None:
         raise InputError("lower_precision got no samples. Give at least one tuple of real inputs.")
@@ -166,15 +166,17 @@ def _open_program(
     for_export: dict[str, Any],
     asked: dict[str, Any],
     folder: str,
-) -> tuple[Workspace, _Samples]:
+) -> tuple[Workspace, Samples]:
     opset, rules, decompositions, translations = for_export.values()
     exporter = Exporter(asked["target"], opset, False, rules, decompositions, translations)
-    policy, ((what, first), given) = promotion_only(rules), _at_least_one(numbered(samples))
+    policy, (first, given) = promotion_only(rules), _at_least_one(numbered(samples))
     with graph_work():
         if isinstance(exported, torch.nn.Module):
-            call = read_sample(exported, first, what)
-            exported = capture(exported, call.args, call.kwargs, dynamic_shapes, False)
-            note_current_state(exported.graph_module)
+            known = list(numbered(samples)) if isinstance(samples, list | tuple) else [first]
+            found = captured(exported, known, given, dynamic_shapes)
+        else:
+            found = Captured(exported, given)
+        exported = found.program
         interface = Interface.of(exported, asked["half"], asked["lower_io"])
         program, is_repair = prepared(exported, policy, decompositions)
     if not any(dtype_of(node) == torch.float32 for node in all_nodes(program.graph_module)):
@@ -187,14 +189,16 @@ def _open_program(
         interface=interface,
         policy=policy,
         exporter=exporter,
+        axis_names=found.axis_names,
+        has_caches=found.has_caches,
     )
-    return ProgramWorkspace(program, exported, options, folder), given
+    return ProgramWorkspace(program, exported, options, folder), found.samples
 
 
 @graph_work()
 def _open_model(
     model: AnyModel, samples: Any, asked: dict[str, Any], folder: str
-) -> tuple[Workspace, _Samples]:
+) -> tuple[Workspace, Samples]:
     require_weights(model := as_model(model, "lower_precision"))
     form = float32_form(model)
     given, is_random = samples_or_random(form.model, samples)

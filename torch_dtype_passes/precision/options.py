@@ -13,6 +13,7 @@ from ..reports.progress import Progress
 from ..rules.opmath import Selection
 from ..verification.measure import Metric
 from ..verification.real_backend import RunFile
+from .dynamic_axes import AxisNames
 from .interface import Interface
 
 
@@ -57,3 +58,5 @@ class ProgramOptions(Options):
     interface: Interface
     policy: Policy
     exporter: Exporter
+    axis_names: AxisNames
+    has_caches: bool

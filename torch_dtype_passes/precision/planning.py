@@ -45,8 +45,14 @@ def lower_by_search(space: Workspace, may_rescale: bool) -> Any:
     # Half weights are a gain even if nothing runs in half.
     may_give_up = options.is_repair or bool(half_weights)
     search = Search(facts.view, fixed, space.predictor(half_weights), options.progress, may_give_up)
-    _reach(search, goal, options)
     checked = None
+    if not options.backend.half_sums and options.runner is None:
+        # Most models need no search, and then the check is the only run in half.
+        attempt = space.attempt(space.plan_of(search.kept, scales, sums, half_weights))
+        if attempt.error is not None and attempt.error <= goal:
+            return space.finish(attempt, attempt.error, would_scale)
+        checked = search.lowered
+    _reach(search, goal, options)
     while True:
         if search.lowered != checked:
             attempt = space.attempt(space.plan_of(search.kept, scales, sums, half_weights))

@@ -1,6 +1,7 @@
 """The float32 form of a program that is being lowered."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -100,5 +101,6 @@ class ProgramWorkspace(Workspace):
         return FinalCheck(model, case_of, self.calibration, self.options, follows_choices=True)
 
     def _store(self, record: LoweringRecord, attempt: Attempt) -> None:
-        check = attempt.check
+        check, options = attempt.check, self.options
+        record = replace(record, axis_names=options.axis_names, readable_names=options.has_caches)
         (record.for_graph(check.model) if check else record).store_in(attempt.program)

@@ -19,7 +19,7 @@ class Ranges:
         largest: The largest finite magnitude of each float32 result.
         scores: The same for the scores of each attention, which are no op's result.
         whole: The inputs, constants, casts and roundings that held only whole numbers.
-        averages: For a matmul over a dynamic axis, whether a factor's weights summed to 1 each time.
+        averages: For a matmul over a dynamic axis, whether a factor always summed to 1.
     """
 
     largest: dict[Op, float] = field(default_factory=dict)

@@ -48,7 +48,7 @@ class Search:
         self._narrowed: set[Op] = set()  # And which of those are half after all.
         self._retried: set[Op] = set()
         self._undos = 0
-        self.lowered: set[Op] = set()
+        self.lowered = with_few_casts(view, self._allowed).lowered
         self.error = self.best = math.inf
         candidates = view.candidates
         self._all_work = sum(op.work for op in candidates) or 1

@@ -88,8 +88,9 @@ def _names_of(module: Any, node: fx.Node) -> Iterator[tuple[fx.Node, set[fx.Node
 
 
 def share_in_half(draft: ProgramDraft, half: torch.dtype) -> float:
-    """Of the bytes of float weights."""
-    weights = (weight for node in draft.inputs if (weight := draft.weight(node)) is not None)
+    """Of the bytes of the float weights that the graph reads."""
+    read = (node for node in draft.inputs if node.users)
+    weights = (weight for node in read if (weight := draft.weight(node)) is not None)
     floats = {identity_of(weight): weight for weight in weights if weight.dtype in FLOATS}.values()
     total = sum(weight.nbytes for weight in floats)
     return sum(weight.nbytes for weight in floats if weight.dtype == half) / total if total else 1.0

@@ -24,11 +24,16 @@ class Report(abc.ABC):
         """The report as plain data."""
 
     @abc.abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """The few facts that a script needs, as plain data."""
+
+    @abc.abstractmethod
     def _html_context(self) -> dict[str, Any]: ...
 
-    def to_json(self) -> str:
+    def to_json(self, *, summary: bool = False) -> str:
         """Strict JSON: a number that is not finite is the string "inf", "-inf" or "nan"."""
-        return json.dumps(_finite(self.to_dict()), indent=2, allow_nan=False)
+        data = self.summary() if summary else self.to_dict()
+        return json.dumps(_finite(data), indent=2, allow_nan=False)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, also written to ``path`` if that is given."""

@@ -137,6 +137,15 @@ class Explanation(Report):
             "lowering": self.lowering and self.lowering.to_dict(),
         }
 
+    def summary(self) -> dict[str, Any]:
+        return {
+            "casts": len(self),
+            "by_reason": self.by_reason,
+            "bytes": self.bytes,
+            "ops_on_cpu": len(self.on_cpu),
+            "lowering": self.lowering and self.lowering.to_dict(),
+        }
+
     def _html_context(self) -> dict[str, Any]:
         return {"explanation": self}
 

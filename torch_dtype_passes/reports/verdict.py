@@ -1,6 +1,7 @@
 """What `verify` returns."""
 
 import dataclasses
+import math
 from typing import Any
 
 from ..origin import Origin
@@ -9,6 +10,7 @@ from .base import Report, printable, render_tables
 from .charts import draw_charts
 from .explanation import RANDOM_INPUTS, Explanation, left_to_the_cpu
 
+_MOST_ROWS = 4  # In the text of a pass.
 _REJECTIONS = {
     "invalid": "the graph is invalid",
     "unloadable": "the target would not load the graph",
@@ -137,6 +139,7 @@ class Verdict(Report):
             error than this and was not given as ``target``.
         reference: ``"eager"``, or ``"file"`` for an ONNX model in float32, which has no eager.
         random_inputs: Whether the samples were random ones, for want of real ones.
+        missing_metric: The metric that the graph was lowered by, if it was not given here.
     """
 
     ok: bool
@@ -162,6 +165,7 @@ class Verdict(Report):
     unsimulated_target: str | None = None
     reference: str = "eager"
     random_inputs: bool = False
+    missing_metric: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -225,6 +229,11 @@ class Verdict(Report):
                 f"The graph is for {name}, which may keep sums in half and so be further off. "
                 f"Pass target={name!r} to judge that."
             )
+        if name := self.missing_metric:
+            remarks.append(
+                f"The graph was lowered by the metric {name}, and is judged by the default error. "
+                f"Pass metric=, or --metric MODULE:{name}."
+            )
         if self.left_out:
             remarks.append(f"Not in the graph, and so not judged: {', '.join(self.left_out)}.")
         if self.reference == "file" and not self.in_place_of_float32 and self.samples:
@@ -262,6 +271,20 @@ class Verdict(Report):
         fields["explanation"] = self.explanation.to_dict()
         return {"format": "torch_dtype_passes.verify/1"} | {k: _plain(v) for k, v in fields.items()}
 
+    def summary(self) -> dict[str, Any]:
+        judged = [output for output in self.outputs if math.isfinite(output.limit)]
+        worst = max(judged, key=lambda o: (not o.ok, o.error / (o.limit or 1)), default=None)
+        return {
+            "ok": self.ok,
+            "headline": self.headline,
+            "worst_output": _plain(worst),
+            "first_divergence": _plain(self.first_divergence),
+            "remedy": self.remedy and self.remedy.text,
+            "samples": self.samples,
+            "failed_samples": self.failed_samples,
+            "notes": [*self.notes, *self.remarks],
+        }
+
     def _html_context(self) -> dict[str, Any]:
         return {
             "verdict": self,
@@ -277,9 +300,13 @@ class Verdict(Report):
         if self.remedy:
             lines.append(f"  remedy: {self.remedy}" if found else f"Remedy: {self.remedy}")
         sites = [(s.op, s.facts["module"], s.dtype, s.facts["values"]) for s in self.overflows]
+        headers, rows = self.error_table
+        if self.ok and len(rows) > _MOST_ROWS:
+            lines.append(f"Of {len(rows)} outputs, these are the nearest to their limit.")
+            rows = sorted(rows, key=lambda row: -row[1] / (row[-1] or 1))[: _MOST_ROWS - 1]
         tables = render_tables(
             (("overflow in", "module", "dtype", "values"), sites if len(sites) > 1 else ()),
-            self.error_table,
+            (headers, rows),
         )
         return "\n".join([*map(printable, lines), "", tables]).rstrip()
 

@@ -9,10 +9,11 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from ..compat.onnx_exporter import capture
 from ..compat.tracing_lock import graph_work
 from ..compat.trees import tree_leaves, tree_map
 from ..errors import InputError
+from ..exporter.adapting import capture, for_caches
+from ..exporter.call_record import by_path
 from ..fx.autocast import note_current_state
 from ..fx.nodes import all_nodes, dtype_of
 from ..onnx.graphs import TO_TORCH
@@ -20,6 +21,7 @@ from ..rules.lattice import HALVES
 from .baseline import Baseline
 from .choices import Choices
 from .module_runs import run_module
+from .plain_calls import Wanted, plain_call
 from .program_baseline import ProgramBaseline
 from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
 
@@ -58,7 +60,8 @@ class Case:
         call = arranged_for(self.program, self.call)
         assert call is not None
         names, leaves = [node.name for node in user_inputs(self.program)], tree_leaves(tuple(call))
-        by_name = dict(zip(names, leaves, strict=True))
+        by_name = by_path(as_keywords(self.program, call).kwargs)
+        by_name |= zip(names, leaves, strict=True)
         if source is not None and (own := arranged_for(source, as_keywords(self.program, call))):
             leaves = tree_leaves(tuple(own))
         elif all(value.name in by_name for value in inputs):
@@ -77,21 +80,29 @@ def positions_in_onnx(values: Sequence[Any], count: int) -> list[int]:
 
 
 def read_cases(
-    model: Model, samples: Iterable[tuple[str, Any]], is_lowered: bool
+    model: Model, samples: Iterable[tuple[str, Any]], is_lowered: bool, wanted: Wanted
 ) -> Iterator[Case]:
     """For a lowered graph, samples in its own half also do for the float32 model."""
     widen = is_lowered and HALVES.isdisjoint(_dtypes_taken(model))
-    captures: dict[str, ExportedProgram] = {}
+    captures: dict[str, tuple[torch.nn.Module, ExportedProgram]] = {}
     for number, (name, sample) in enumerate(samples):
-        call = read_sample(model, sample, name, widen=widen)
         if isinstance(model, ExportedProgram):
+            call = read_sample(model, _with_plain_keywords(sample, wanted), name, widen=widen)
             yield Case(number, name, model, model, call)
             continue
+        call = read_sample(model, sample, name, widen=widen)
+        if (module := for_caches(model, *call)) is not model:
+            call = read_sample(module, plain_call(model.forward, call, wanted), name, widen=widen)
         key = repr(tree_map(_without_data, tuple(call)))
-        captures[key] = captures.pop(key) if key in captures else _captured(model, call, name)
+        captures[key] = captures.pop(key) if key in captures else _captured(module, call, name)
         if len(captures) > _KEPT_CAPTURES:
             del captures[next(iter(captures))]
-        yield Case(number, name, model, captures[key], call)
+        yield Case(number, name, *captures[key], call)
+
+
+def _with_plain_keywords(sample: Any, wanted: Wanted) -> Any:
+    """A program that was lowered from recorded calls takes their caches as tensors."""
+    return plain_call(lambda *args: None, sample, wanted) if isinstance(sample, Call) else sample
 
 
 def _dtypes_taken(model: Model) -> set[torch.dtype | None]:
@@ -104,15 +115,17 @@ def _without_data(value: Any) -> Any:
     return (value.dtype, value.shape, value.device) if isinstance(value, torch.Tensor) else value
 
 
-def _captured(module: torch.nn.Module, call: Call, name: str) -> ExportedProgram:
+def _captured(
+    module: torch.nn.Module, call: Call, name: str
+) -> tuple[torch.nn.Module, ExportedProgram]:
     try:
         with graph_work():
-            program = capture(module, call.args, call.kwargs, None, False)
+            module, program = capture(module, *call, None)
     except Exception:
         _result(module, call, name)  # A sample that does not fit is the likelier cause.
         raise
     note_current_state(program.graph_module)
-    return program
+    return module, program
 
 
 def _result(module: torch.nn.Module, call: Call, name: str, in_float64: bool = False) -> Any:

@@ -1,7 +1,7 @@
 """Finds the ops at which a failing graph, or eager itself, goes wrong."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -20,8 +20,12 @@ def locate(
     sketches: Mapping[Probe, Sketch],
     comparisons: Mapping[Probe, Comparison],
     output_error: float,
+    is_from_rounding: Callable[[], bool],
 ) -> tuple[Probe, str] | None:
-    """The first bad op among those that the ``failing`` outputs depend on, and what happened."""
+    """The op to blame among those that the ``failing`` outputs depend on, and what happened.
+
+    A wrong op is the first that is off. Of many that round, it is the one that adds the most.
+    """
     suspects = _suspects(failing, sketches, comparisons)
     for probe in suspects:
         kind = _accident(probe, sketches)
@@ -34,6 +38,8 @@ def locate(
     # Noise can put an early value just over its limit, without being what ruins the output.
     serious = [probe for probe in bad if comparisons[probe].error >= min(output_error, 1.0) / 10]
     first = next(iter(serious or bad or suspects[-1:]), None)
+    if len(serious) > 1 and math.isfinite(output_error) and is_from_rounding():
+        first = max(serious, key=_added_errors(sketches, comparisons).__getitem__)
     for probe in suspects:
         sketch = sketches[probe]
         if (
@@ -45,6 +51,19 @@ def locate(
         if probe is first:
             return probe, "underflow" if sketch.largest == 0 and probe in comparisons else "drift"
     return None
+
+
+def _added_errors(
+    probes: Iterable[Probe], comparisons: Mapping[Probe, Comparison]
+) -> dict[Probe, float]:
+    """By how much each result is further off than the worst that came into it."""
+    carried: dict[Probe, float] = {}
+    added = {}
+    for probe in probes:
+        before = max((carried.get(operand, 0.0) for operand in probe.operands), default=0.0)
+        carried[probe] = min(comparisons[probe].error, 1.0) if probe in comparisons else before
+        added[probe] = carried[probe] - before
+    return added
 
 
 def _suspects(

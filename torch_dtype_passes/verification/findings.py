@@ -55,7 +55,14 @@ class Findings:
             return None
         # A flaw in an integer is as bad as can be, however few elements have it.
         error = max(max(o.error, bool(o.flaw)) for o in self._failing.values())
-        return locate(filter(None, self._failing), self.result.sketches, self._comparisons, error)
+        failing, sketches = filter(None, self._failing), self.result.sketches
+        return locate(failing, sketches, self._comparisons, error, self._is_from_rounding)
+
+    def _is_from_rounding(self) -> bool:
+        """Half weights alone may break a tight tolerance, so the default limit decides."""
+        checker = dataclasses.replace(self.checker, tolerance=None, is_lowered=True)
+        is_default = self.checker.tolerance is None or self.checker.metric
+        return self.rounding_is_the_cause or (not is_default and checker.check(self.result.case).ok)
 
     @property
     def first(self) -> Divergence | None:

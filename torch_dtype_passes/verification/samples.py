@@ -35,8 +35,10 @@ def numbered(samples: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"sample {number}", sample) for number, sample in enumerate(samples))
 
 
-def read_sample(model: Model, sample: Any, what: str, *, widen: bool = False) -> Call:
-    """The first reading of ``sample`` that the model takes. Its tensors are copies.
+def read_sample(
+    model: Model, sample: Any, what: str, *, widen: bool = False, copy: bool = True
+) -> Call:
+    """The first reading of ``sample`` that the model takes, by default as copies.
 
     With ``widen``, half tensors become float32.
     """
@@ -44,7 +46,7 @@ def read_sample(model: Model, sample: Any, what: str, *, widen: bool = False) ->
     def own(value: Any) -> Any:  # A loader may fill the same tensors again.
         if isinstance(value, np.ndarray):
             value = tensor_from(value)
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or not copy:
             return value
         dtype = torch.float32 if widen and value.dtype in HALVES else value.dtype
         return value.detach().to(dtype, copy=True)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from ..backend_names import TARGETS, target_of_runner
 from ..backends.target import Target, as_target, backend_for
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
+from ..exporter.adapting import as_module
 from ..fx.execution import tensors_in
 from ..onnx.external_weights import require_weights
 from ..onnx.float32_form import float32_form
@@ -38,6 +39,7 @@ from .measure import Metric
 from .model_cases import ModelReference
 from .named_inputs import samples_or_random
 from .output_order import name_of_leaf
+from .plain_calls import wanted_by
 from .protocols import Reference
 from .real_backend import (
     RealRunner,
@@ -54,7 +56,7 @@ from .tally import Tally
 
 
 def verify(
-    model: torch.nn.Module | ExportedProgram | AnyModel,
+    model: torch.nn.Module | ExportedProgram | AnyModel | Callable[..., Any],
     onnx_program: AnyModel,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -88,6 +90,7 @@ def verify(
             array for each input's name, and returns the outputs.
         progress: Whether to print each step on stderr.
     """
+    model = as_module(model)
     _check_arguments(model, tolerance, metric, runner)
     is_file, is_random = not isinstance(model, torch.nn.Module | ExportedProgram), False
     if samples is not None and (args is not None or kwargs is not None):
@@ -112,7 +115,8 @@ def verify(
             tolerance = recorded.tolerance
         cases: Iterator[Reference]
         if isinstance(model, torch.nn.Module | ExportedProgram):
-            cases = read_cases(model, _given_samples(model, args, kwargs, samples), is_lowered)
+            given = _given_samples(model, args, kwargs, samples)
+            cases = read_cases(model, given, is_lowered, wanted_by(graph))
         else:
             reference = _reference_of(graph if _is_same(model, onnx_program) else model)
             sample = args if args is not None else kwargs
@@ -144,6 +148,7 @@ def verify(
         unsimulated_target=None if target else _target_that_rounds_more(graph),
         reference="file" if is_file else "eager",
         random_inputs=is_random,
+        missing_metric=recorded.metric if recorded and metric is None else None,
     )
 
 

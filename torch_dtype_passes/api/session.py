@@ -1,0 +1,121 @@
+"""`Session`: runs an ONNX file as a backend would, behind onnxruntime's interface."""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from ..backends.feeds import fed_inputs, fitted, require_tensors
+from ..backends.strict_runner import StrictRunner
+from ..backends.target import Target, as_target, backend_for
+from ..errors import DtypeError, InputError
+from ..onnx.external_weights import require_weights
+from ..onnx.graphs import opset_of
+from ..onnx.loading import AnyModel, as_model
+from ..onnx.metadata import describe_node
+from ..verification.inspection import find_rejection
+from ..verification.protocols import Runner
+from ..verification.real_backend import RealRunner, RunFile, check_runner, file_of, started
+from ..verification.samples import tensor_from
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or an output, described as onnxruntime does."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+class Session(contextlib.AbstractContextManager["Session"]):
+    """Runs an ONNX model with true half rounding, in the place of an onnxruntime session.
+
+    Args:
+        model: A path, a ModelProto, an ``ir.Model`` or an ONNXProgram.
+        target: The backend that must load the graph, and whose kernels are simulated.
+        runner: A real backend, as in `verify`, which runs the file instead. Its process ends with
+            `close`, with a ``with`` block, or with the session.
+    """
+
+    def __init__(
+        self,
+        model: AnyModel,
+        *,
+        target: str | Target | None = None,
+        runner: str | RunFile | None = None,
+    ) -> None:
+        check_runner(runner)
+        self.model = graph = as_model(model, "Session")
+        require_weights(graph)
+        require_tensors(graph)
+        backend = backend_for(as_target(target), opset_of(graph)) if target else None
+        if found := find_rejection(graph, backend):
+            where = f" at {describe_node(found.node)}" if found.node else ""
+            remedy = "Legalize it for that target" if found.kind == "unloadable" else "Mend it"
+            raise DtypeError(f"The graph is {found.kind}{where}: {found.reason}. {remedy}.")
+        self._inputs = fed_inputs(graph)
+        self._runner: Runner
+        with contextlib.ExitStack() as resources:
+            if run_file := resources.enter_context(started(runner)):
+                path = resources.enter_context(file_of(model, graph))
+                self._runner = RealRunner(run_file, path, graph.graph)
+            else:
+                self._runner = StrictRunner(graph, backend).for_many_calls()
+            self.close = weakref.finalize(self, resources.pop_all().close)
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        """All outputs, for tensors in the order of the inputs."""
+        return self._runner(*fitted(self._inputs, inputs))
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[np.ndarray]:
+        """The named outputs, or all. bfloat16 goes in and out as an array of ``ml_dtypes``."""
+        taken = [str(value.name) for value in self._inputs]
+        given = [str(value.name) for value in self.model.graph.outputs]
+        if set(input_feed) != set(taken):
+            raise InputError(
+                f"The graph takes {taken}, but got {list(input_feed)}. Feed each once."
+            )
+        if unknown := [name for name in output_names or () if name not in given]:
+            raise InputError(f"The graph has no output {unknown[0]!r}. Use some of {given}.")
+        feeds = (input_feed[name] for name in taken)
+        results = self(*(tensor_from(x) if isinstance(x, np.ndarray) else x for x in feeds))
+        by_name = dict(zip(given, results, strict=True))
+        return [_as_array(by_name[name]) for name in output_names or given]
+
+    def get_inputs(self) -> list[ValueInfo]:
+        return list(map(_described, self._inputs))
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return list(map(_described, self.model.graph.outputs))
+
+    def get_providers(self) -> list[str]:
+        """Its arrays are on the CPU, wherever they were computed."""
+        return ["CPUExecutionProvider"]
+
+    def get_modelmeta(self) -> Any:
+        return types.SimpleNamespace(custom_metadata_map=dict(self.model.metadata_props))
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy() if tensor.dtype != torch.bfloat16 else np.array(ir.tensor(tensor).numpy())
+
+
+def _described(value: ir.Value) -> ValueInfo:
+    shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
+    dtype = value.dtype or ir.DataType.UNDEFINED
+    return ValueInfo(str(value.name), f"tensor({dtype.name.lower()})", shape)

@@ -1,0 +1,47 @@
+"""The user's own Python code: ``--import`` and ``--metric``."""
+
+import contextlib
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..errors import InputError
+
+
+@contextlib.contextmanager
+def users_modules(names: Iterable[str]) -> Iterator[None]:
+    """Imports these. Inside the block, modules are found in the working directory too."""
+    sys.path.append(folder := os.getcwd())
+    try:
+        for name in names:
+            _resolved(importlib.import_module, name, "--import", "a module, such as my_ops")
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def metric_named(name: str | None) -> Callable[[Any, Any], float] | None:
+    if name is None:
+        return None
+    wanted = "a module and a function of (got, want), such as my_checks:changed_tokens"
+    if not callable(function := _resolved(pkgutil.resolve_name, name, "--metric", wanted)):
+        raise InputError(f"--metric {name} is no function. Give {wanted}.")
+
+    def metric(got: Any, want: Any) -> float:
+        try:
+            return float(function(got, want))
+        except Exception as error:  # The user's own code, and so no bug of ours.
+            raise InputError(f"--metric {name} raises {error!r}. Give {wanted}.") from error
+
+    metric.__name__ = getattr(function, "__name__", name)
+    return metric
+
+
+def _resolved(resolve: Callable[[str], Any], name: str, flag: str, wanted: str) -> Any:
+    try:
+        return resolve(name)
+    except Exception as error:  # Whatever the user's module raises.
+        raise InputError(f"{flag} {name} cannot be loaded: {error}. Give {wanted}.") from error

@@ -1,0 +1,119 @@
+"""Models as they come: a bound method, or a module that takes or returns a KV cache."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from ..compat import onnx_exporter
+from ..compat.modules import share_members
+from ..compat.trees import tree_map
+from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
+
+
+def is_method(model: object) -> bool:
+    return inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module)
+
+
+def as_module(model: Any) -> Any:
+    """A module for a bound method, with the paths of its owner. Anything else stays."""
+    return _Adapter(model.__self__, model) if is_method(model) else model
+
+
+class _Adapter(torch.nn.Module):
+    """Its weights and submodules are the owner's own."""
+
+    def __init__(self, owner: torch.nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        share_members(owner, self)
+        self.training, self.forward = owner.training, function
+
+
+class _PlainCaches(_Adapter):
+    """Takes and returns each cache as plain lists and dicts."""
+
+    def __init__(self, module: torch.nn.Module, caches: Mapping[str, Any]) -> None:
+        inner, templates = module.forward, {name: copy_of(cache) for name, cache in caches.items()}
+
+        def rebuilt(name: str, value: Any) -> Any:
+            return refilled(copy_of(templates[name]), value) if name in templates else value
+
+        @functools.wraps(inner)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_arguments(rebuilt, inner, args, kwargs)
+            return with_plain_caches(inner(*args, **kwargs))
+
+        super().__init__(module, forward)
+
+
+def with_named_keywords(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> torch.nn.Module:
+    """``torch.export`` cannot match ``dynamic_shapes`` to what a ``**kwargs`` collects."""
+    inner, parameters = module.forward, inspect.signature(module.forward).parameters
+    if kwargs.keys() <= parameters.keys():
+        return module
+    own = [
+        parameter for parameter in parameters.values() if parameter.kind != parameter.VAR_KEYWORD
+    ]
+    others = (name for name in kwargs if name not in parameters)
+    own += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in others)
+
+    def forward(*args: Any, **given: Any) -> Any:
+        return inner(*args, **given)
+
+    vars(forward)["__signature__"] = inspect.Signature(own)
+    adapter = module if isinstance(module, _Adapter) else _Adapter(module, inner)
+    adapter.forward = forward
+    return adapter
+
+
+def has_plain_caches(module: object) -> bool:
+    return isinstance(module, _PlainCaches)
+
+
+def with_plain_caches(tree: Any) -> Any:
+    return tree_map(lambda leaf: as_plain(leaf) if is_cache(leaf) else leaf, tree)
+
+
+def by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each argument under the name that ``torch.export`` gives it."""
+    names: list[str] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += (f"{parameter.name}_{position}" for position in range(len(args)))
+        names.append(parameter.name)
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def map_arguments(
+    change: Callable[[str, Any], Any], function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    changed = {name: change(name, value) for name, value in by_name(function, args, kwargs).items()}
+    return tuple(changed.values())[: len(args)], {name: changed[name] for name in kwargs}
+
+
+def caches_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: v for name, v in by_name(function, args, kwargs).items() if is_cache(v)}
+    for cache in found.values():
+        require_whole(cache)
+    return found
+
+
+def for_caches(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.Module:
+    """A module that takes this call with plain caches. The module itself, if the call has none."""
+    caches = caches_in(module.forward, args, kwargs or {})
+    return _PlainCaches(module, caches) if caches else module
+
+
+def capture(
+    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, verbose: bool = False
+) -> tuple[torch.nn.Module, ExportedProgram]:
+    """The module that was captured, and its program. Only a capture shows a cache in a result."""
+    try:
+        return module, onnx_exporter.capture(module, args, kwargs, shapes, verbose)
+    except Exception as error:
+        if has_plain_caches(module) or "Cache" not in str(error):
+            raise
+    return capture(_PlainCaches(module, {}), args, kwargs, shapes, verbose)

@@ -1,0 +1,83 @@
+"""How a graph's interface maps to the call that it was exported from, and readable names for it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx_ir as ir
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from ..compat.onnx_exporter import rename_axes
+from ..compat.trees import leaf_paths, tree_leaves
+
+_CALL_KEY = "pkg.torch_dtype_passes.call"
+_IN_A_CACHE = re.compile(r"(?:.*?\.)?(\d+\.(?:decoder\.|encoder\.)?(?:key|value))")
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    """Each place in a call is a path, such as ``past_key_values.0.key``.
+
+    Attributes:
+        inputs: The place of each of the graph's inputs.
+        constants: The ``repr`` of each argument that the graph holds fixed.
+    """
+
+    inputs: list[str]
+    constants: dict[str, str]
+
+    @staticmethod
+    def of_program(program: ExportedProgram) -> "CallRecord":
+        specs = program.graph_signature.input_specs
+        given = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        args, kwargs = program.call_spec.in_spec.unflatten(given)
+        called = program.module_call_graph[0].signature
+        names = (called and called.forward_arg_names) or [f"arg{i}" for i in range(len(args))]
+        places = by_path(dict(zip(names, args, strict=False)) | kwargs)
+        fixed = {path: arg for path, arg in places.items() if isinstance(arg, ConstantArgument)}
+        inputs = [path for path in places if path not in fixed]
+        return CallRecord(inputs, {path: repr(arg.value) for path, arg in fixed.items()})
+
+    @staticmethod
+    def of_model(model: ir.Model) -> "CallRecord | None":
+        """None for a graph from elsewhere, or one whose inputs have changed since."""
+        data = json.loads(model.metadata_props.get(_CALL_KEY, "{}"))
+        count = sum(not value.is_initializer() for value in model.graph.inputs)
+        fits = "inputs" in data and len(data["inputs"]) == count
+        return CallRecord(data["inputs"], data["constants"]) if fits else None
+
+    def store_in(self, model: ir.Model) -> None:
+        model.metadata_props[_CALL_KEY] = json.dumps(asdict(self))
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """Each leaf, under its path."""
+    return dict(zip(map(".".join, leaf_paths(tree)), tree_leaves(tree), strict=True))
+
+
+def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
+    """Of the graph's inputs and outputs: their paths. A cache comes out as ``present``."""
+    inputs, specs = CallRecord.of_program(program).inputs, program.graph_signature.output_specs
+    given = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    outputs: list[str] = []
+    for path, arg in by_path(program.call_spec.out_spec.unflatten(given)).items():
+        if not isinstance(arg, ConstantArgument):
+            name = f"present.{found[1]}" if (found := _IN_A_CACHE.fullmatch(path)) else path
+            name = name if name[:1].isidentifier() else f"output.{name}".rstrip(".")
+            while name in inputs or name in outputs:
+                name += "_out"
+            outputs.append(name)
+    return inputs, outputs
+
+
+def name_axes(model: ir.Model, names: Mapping[str, Sequence[str | None]]) -> None:
+    """``names`` has those of each input's axes, by its path."""
+    record, renamed = CallRecord.of_model(model), {}
+    for path, value in zip(record.inputs if record else (), model.graph.inputs, strict=False):
+        for axis, name in zip(value.shape or (), names.get(path, ()), strict=False):
+            if name and not isinstance(axis, int) and str(axis).isidentifier():
+                renamed.setdefault(str(axis), name)
+    rename_axes(model, renamed)
