@@ -21,7 +21,7 @@ from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
 
 from . import models, published_files
 from .measures import quiet, relative_error, show, stock_export, timed
-from .precision import UNSEEN, matmul_share_in_half
+from .precision import UNSEEN, autocast_by_modelopt, matmul_share_in_half
 from .published_files import first_output
 
 
@@ -73,11 +73,8 @@ def ours(path, result, feeds, tolerance, options):
 
 def modelopt(path, result, feeds, *_):
     """With the threshold that keeps the most in half."""
-    from modelopt.onnx.autocast import convert_to_mixed_precision
-
     np.savez(samples := result.with_suffix(".npz"), **feeds)
-    options = {"keep_io_types": True, "calibration_data": str(samples), "providers": ["cpu"]}
-    onnx.save(convert_to_mixed_precision(str(path), data_max=65504, **options), result)
+    onnx.save(autocast_by_modelopt(path, samples, 65504), result)
 
 
 def onnxconverter_common(path, result, *_):

@@ -4,6 +4,7 @@ import argparse
 import copy
 import importlib.util
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -140,16 +141,25 @@ def onnxconverter_common(_model, _args, _tolerance, path):
     return timed(float16.convert_float_to_float16, onnx.load(path), keep_io_types=True)
 
 
-def modelopt(model, args, tolerance, path):
-    """The seconds are those of one conversion, without the search for its threshold."""
+def autocast_by_modelopt(path, samples, threshold):
     from modelopt.onnx.autocast import convert_to_mixed_precision
 
+    options = {"keep_io_types": True, "calibration_data": str(samples), "providers": ["cpu"]}
+    before = Path.cwd()
+    os.chdir(samples.parent)  # It can leave copies of the weights in the working directory.
+    try:
+        return convert_to_mixed_precision(str(path), data_max=threshold, **options)
+    finally:
+        os.chdir(before)
+
+
+def modelopt(model, args, tolerance, path):
+    """The seconds are those of one conversion, without the search for its threshold."""
     names = [value.name for value in ir.load(path).graph.inputs]
     samples = path.with_suffix(".npz")
     np.savez(samples, **{name: arg.numpy() for name, arg in zip(names, args, strict=True)})
-    options = {"keep_io_types": True, "calibration_data": str(samples), "providers": ["cpu"]}
     for threshold in THRESHOLDS:
-        proto, seconds = timed(convert_to_mixed_precision, str(path), data_max=threshold, **options)
+        proto, seconds = timed(autocast_by_modelopt, path, samples, threshold)
         if error_of(proto, model, args) <= tolerance:
             break
     print(f"{path.stem}: ModelOpt's data_max is {threshold}", file=sys.stderr)

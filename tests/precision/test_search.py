@@ -29,6 +29,8 @@ def chain(text):
 class Given:
     """Errors add up in squares. The estimates are the same unless others are given."""
 
+    retries = 24
+
     def __init__(self, errors, estimates=None):
         self.errors, self.estimates, self.runs = errors, estimates or errors, 0
 

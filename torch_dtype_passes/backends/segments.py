@@ -101,7 +101,7 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
 def whole(model: ir.Model) -> tuple[Segment | None, Segment]:
     """What follows from the weights alone, and all the rest with its weights inside it."""
     graph, fixed = model.graph, set(model.graph.initializers.values())
-    once = {}
+    once: dict[ir.Node, None] = {}
     for node in graph:
         is_plain = not bodies(node) and all(map(fits_a_tensor, node.outputs))
         if (

@@ -75,7 +75,8 @@ def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
 
 def name_axes(model: ir.Model, names: Mapping[str, Sequence[str | None]]) -> None:
     """``names`` has those of each input's axes, by its path."""
-    record, renamed = CallRecord.of_model(model), {}
+    record = CallRecord.of_model(model)
+    renamed: dict[str, str] = {}
     for path, value in zip(record.inputs if record else (), model.graph.inputs, strict=False):
         for axis, name in zip(value.shape or (), names.get(path, ()), strict=False):
             if name and not isinstance(axis, int) and str(axis).isidentifier():

@@ -19,7 +19,7 @@ def axes_that_differ(function: Any, calls: Sequence[Call]) -> AxisNames:
     names: dict[tuple[int, ...], str] = {}
     found: AxisNames = {}
     for path in tensors[0]:
-        values = [each.get(path) for each in tensors]
+        values: list[Any] = [each.get(path) for each in tensors]
         if all(map(torch.is_tensor, values)) and len({value.ndim for value in values}) == 1:
             for axis, sizes in enumerate(zip(*(value.shape for value in values), strict=True)):
                 if len(set(sizes)) > 1:
