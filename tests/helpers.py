@@ -165,6 +165,19 @@ def check_export(model, *args, **options):
     return program
 
 
+def check_calls(model, *calls, target=CPU, **options):
+    """Exports at the first call, and runs them all. Axes that differ between them are dynamic."""
+    module, calls = as_module(model), [c if isinstance(c, tuple) else (c,) for c in calls]
+    shapes = torch.export.ShapesCollection()
+    for first, *others in zip(*calls, strict=True):
+        differing = {d for d in range(first.ndim) for x in others if x.size(d) != first.size(d)}
+        shapes[first] = dict.fromkeys(differing, torch.export.Dim.AUTO)
+    program = tdp.export(module, calls[0], dynamic_shapes=shapes, target=target, **options)
+    for args in calls:
+        assert_right(program, module(*copies(args)), args, plain=target == CPU)
+    return program
+
+
 def check_drop_in(model, *args, opmath=False, **options):
     module = as_module(model)
     promoted = tdp.promote_types(exported(module, *copies(args), **options), opmath)

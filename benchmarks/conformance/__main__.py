@@ -127,6 +127,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calls", type=int, default=1000, help="how many to judge")
     parser.add_argument("--family", help="only this one of the families in calls.py, op by op")
+    parser.add_argument("--only", default="", help="a regular expression for the ops' names")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--tensorrt", action="store_true", help="build engines, and not sessions")
     parser.add_argument("--webgpu", action="store_true", help="run on WebGPU's real shaders")
@@ -144,7 +145,7 @@ def main():
     paths = TENSORRT_PATHS if options.tensorrt else WEBGPU_PATHS if options.webgpu else PATHS
     paths = [path for path in paths if not left_out.get(path.split()[0])]
     paths += ["routes"] * options.routes
-    draw = functools.partial(calls.draw, options.seed, family=options.family)
+    draw = functools.partial(calls.draw, options.seed, family=options.family, only=options.only)
 
     if options.replay:
         _prepare()

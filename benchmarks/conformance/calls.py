@@ -30,15 +30,16 @@ RANDOM = re.compile(
     re.VERBOSE,
 )
 # Equal values may come in any order, and a repeated index may be written in any order.
-SORTING = ("topk", "sort", "argsort")
+SORTING = ("topk", "sort", "argsort", "kthvalue")
 ORDERING = re.compile("argmax|argmin|amax|amin")  # ONNX leaves open what these do with NaN.
 WRITING = re.compile("scatter|put|index_copy")
 
 
 @functools.cache
-def _families():
+def _families(only=""):
     """Each family's weight, how it builds a call, and the ops that it draws from."""
-    ops = [op for op in opinfo.op_db if not RANDOM.search(op.name)]
+    entries = [op for op in opinfo.op_db if re.search(only, op.name)]
+    ops = [op for op in entries if not RANDOM.search(op.name)]
     along = [op for op in ops if op.name in ALONG_DIM.split() and not op.variant_test_name]
     along += [op for op in ops if op.variant_test_name == "reduction_with_dim"]
     reductions = [
@@ -46,7 +47,7 @@ def _families():
     ]
     # Layers count three times: they are what autocast lists, and what models are made of.
     mostly_layers = ops + 2 * [op for op in ops if op.name.startswith("nn.functional.")]
-    return {
+    families = {
         "binary": (14, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
         "n-ary": (5, _n_ary, [op for op in ops if op.name in N_ARY]),
         "unary": (8, _unary, [op for op in ops if isinstance(op, opinfo.UnaryUfuncInfo)]),
@@ -55,8 +56,9 @@ def _families():
         "cuda-autocast": (6, functools.partial(_under_autocast, device="cuda"), mostly_layers),
         "dynamic": (12, _dynamic, mostly_layers),
         "float64-default": (6, _float64_default, ops),
-        "op_db": (0, _sampled, opinfo.op_db),
+        "op_db": (0, _sampled, entries),
     }
+    return {name: family for name, family in families.items() if family[2]}
 
 
 def _tensor(rng, dtype, shape=(4, 4), domain=(None, None), nonzero=False):
@@ -189,7 +191,8 @@ def _float64_default(rng, op):
 
 
 def _is_comparable(call):
-    values = call.tensors[0] if call.name in SORTING else torch.empty(0)
+    is_unstable = call.name in SORTING and not call.kwargs.get("stable")
+    values = call.tensors[0] if is_unstable else torch.empty(0)
     if values.unique().numel() < values.numel():
         return False
     if ORDERING.search(call.name) and any(tensor.isnan().any() for tensor in call.tensors):
@@ -201,10 +204,10 @@ def _is_comparable(call):
     return bool(results) and are_dense and (not call.resized or _is_comparable(call.resized))
 
 
-def draw(seed, index, family=None):
+def draw(seed, index, family=None, only=""):
     """A call that eager accepts. Two in five walk through ``op_db``, so that no entry is missed."""
     rng = random.Random(f"{seed}:{index}")
-    families = _families()
+    families = _families(only)
     if family:
         _, build, ops = families[family]
         op = ops[index % len(ops)]

@@ -141,6 +141,7 @@ def test_float64_inside_the_graph_needs_the_opt_in():
     ("function", "problem"),
     [
         (lambda x: x.scatter_add(2, ints([[0, 0]]), x), "with a reduction"),
+        (lambda x: x.scatter(0, ints([[0]], [[0]]), 1.0), "more indices than data"),
         (lambda x: F.max_pool1d(x, 2, dilation=2), "with a dilation"),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), "more than its first output"),
     ],

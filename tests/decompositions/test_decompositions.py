@@ -162,7 +162,7 @@ def test_ops_with_an_onnx_counterpart_stay_whole():
 
 def test_every_decomposition_has_a_rule_and_takes_its_ops_arguments():
     for op, entries in decompositions_with(opset=18).items():
-        assert op in RULES
+        assert op in RULES or all(entry.dtypes is None for entry in entries)
         arguments = op._schema.arguments
         for entry in entries:
             positional = [None for a in arguments if not a.kwarg_only]

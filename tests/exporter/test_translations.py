@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from helpers import (
     CPU,
     HALVES,
-    OLDEST_TORCH,
     Function,
     assert_right,
     assert_same,
@@ -348,14 +347,9 @@ def test_a_default_session_survives_a_transposed_matmul(tmp_path):
             "complex32.*Convert",
         ),
         (
-            Function(torch.lgamma),
+            Function(torch.special.airy_ai),
             (floats(2),),
-            "lgamma.*helpers.py.*cannot translate.*decompositions=",
-        ),
-        (
-            nn.LSTM(4, 5, proj_size=3),
-            (floats(3, 2, 4),),
-            "lstm.*wrong shape" if OLDEST_TORCH else "lstm.*invalid",
+            "airy_ai.*helpers.py.*cannot translate.*decompositions=",
         ),
         (
             Function(lambda x: x[:, ::2].as_strided((2,), (1,))),

@@ -103,6 +103,7 @@ SPECIAL = {
     "scatter": {"reduce": "add"},
     "_native_batch_norm_legit": {"training": True},
     "col2im": {"self": (1, 1, 1)},
+    "grid_sampler_3d": {"input": VOLUME, "grid": (2, 2, 2, 2, 3)},
     "grid_sampler": {"input": IMAGE, "grid": IMAGE},
 }
 
@@ -126,6 +127,18 @@ WRITTEN_OUT = {
         torch.ones(32, dtype=dtype),
     ),
     "embedding_bag": bags,
+    "_grouped_mm": lambda dtype: (torch.ones(2, 8, 8, dtype=dtype),) * 2,
+    **dict.fromkeys(
+        ("linalg_inv", "inverse", "linalg_cholesky", "cholesky"),
+        lambda dtype: (torch.eye(2).to(dtype),),
+    ),
+    "linalg_solve": lambda dtype: (torch.eye(2).to(dtype),) * 2,
+    "lu_unpack": lambda dtype: (torch.eye(2).to(dtype), torch.ones(2, dtype=torch.int32)),
+    "linalg_lu_solve": lambda dtype: (
+        torch.eye(2).to(dtype),
+        torch.ones(2, dtype=torch.int32),
+        torch.eye(2).to(dtype),
+    ),
 }
 
 

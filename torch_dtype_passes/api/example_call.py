@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
@@ -55,7 +56,9 @@ class ExampleCall:
 
     def name_interface(self, program: ONNXProgram, captured: ExportedProgram) -> None:
         signature = captured.graph_signature
-        names = [spec.arg.name for spec in signature.input_specs if not spec.target]
+        names = [
+            spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT
+        ]
         _, kwargs = captured.call_spec.in_spec.unflatten(names)
         keywords = {name: keyword for keyword, name in kwargs.items() if isinstance(name, str)}
         own = [keywords.get(str(v.name), str(v.name)) for v in program.model.graph.inputs]

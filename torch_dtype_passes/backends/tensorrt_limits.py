@@ -81,6 +81,11 @@ def _k_of(top_k: ir.Node) -> int:
     return top_k.attributes.get_int("k", 0) if tensor is None else int(tensor.numpy().item())
 
 
+def _has_more_indices_than_data(scatter: ir.Node) -> bool:
+    sizes = zip(operand(scatter).shape or (), operand(scatter, 1).shape or (), strict=False)
+    return any(isinstance(d, int) and isinstance(i, int) and i > d for d, i in sizes)
+
+
 def _to_its_form(node: ir.Node) -> str | None:
     options = node.attributes
 
@@ -90,6 +95,8 @@ def _to_its_form(node: ir.Node) -> str | None:
     match node.op_type:
         case "ScatterElements" | "ScatterND" if options.get_string("reduction", "none") != "none":
             return "with a reduction"
+        case "ScatterElements" if _has_more_indices_than_data(node):
+            return "with more indices than data along an axis"
         case "MaxPool" | "LayerNormalization" if len(node.outputs) > 1:
             return "with more than its first output"
         case "MaxPool" | "AveragePool" | "LpPool" if exceeds_one("dilations"):

@@ -20,6 +20,7 @@ ASSERTIONS = {
     for name in """_assert_async.default _assert_async.msg _assert_scalar.default
     _assert_tensor_metadata.default sym_constrain_range_for_size.default""".split()
 }
+ASSERT_SCALAR = private("torch", "ops.aten._assert_scalar.default")
 TO_COPY = private("torch", "ops.aten._to_copy.default")
 ITEM = private("torch", "ops.aten._local_scalar_dense.default")
 

@@ -1,4 +1,4 @@
-"""Adaptive pooling over dynamic axes. The stock windows fit the example's size only."""
+"""Adaptive pooling over dynamic, uneven or three axes, by gathering each axis's windows in turn."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +11,26 @@ from ..rules.schemas import aten
 from .registry import corrects, is_static
 
 
-def _is_dynamic(arguments: Any) -> bool:
-    sizes = arguments["output_size"]
-    return any(type(n) is not int for n in (*sizes, *arguments["self"].shape[-len(sizes) :]))
+def _is_irregular(arguments: Any) -> bool:
+    """Stock has one ONNX op for the others. For a dynamic axis its windows fit the example only."""
+    pairs = list(zip(arguments["self"].shape[::-1], arguments["output_size"][::-1], strict=False))
+    is_dynamic = any(type(size) is not int for pair in pairs for size in pair)
+    return is_dynamic or len(pairs) == 3 or any(new and old % new for old, new in pairs)
 
 
-def _windows(old: int, new: int, device: torch.device) -> Tensor:
-    """Which old samples each new one covers, as an ``[old, new]`` mask."""
-    starts = torch.arange(old, device=device).unsqueeze(1) * new
-    windows = torch.arange(new, device=device) * old
-    return (starts + new > windows) & (starts < windows + old)
+def _dense(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _windows(x: Tensor, new: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The last axis as ``new`` rows, with their starts and ends. A short row repeats its end."""
+    old = x.shape[-1]
+    counts = torch.arange(new, device=x.device)
+    starts, ends = counts * old // new, ((counts + 1) * old + new - 1) // new
+    longest = 1 if is_static(new, 0) else (old + 2 * new - 2) // new
+    places = starts.unsqueeze(1) + torch.arange(longest, device=x.device)
+    places = places.minimum(ends.unsqueeze(1) - 1)
+    return x.index_select(-1, places.reshape(-1)).reshape(*x.shape[:-1], new, longest), starts, ends
 
 
 @corrects(
@@ -30,14 +40,16 @@ def _windows(old: int, new: int, device: torch.device) -> Tensor:
     aten._adaptive_avg_pool2d.default,
     aten._adaptive_avg_pool3d.default,
     dtypes=FLOATS,
-    when=lambda call: _is_dynamic(call) and not all(is_static(n, 1) for n in call["output_size"]),
+    when=lambda call: _is_irregular(call) and not all(is_static(n, 1) for n in call["output_size"]),
 )
 def adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     for dim in range(-len(sizes), 0):
-        windows = _windows(x.shape[dim], sizes[dim], x.device)
-        shares = windows.to(x.dtype) / windows.sum(0)
-        x = (x.transpose(dim, -1) @ shares).transpose(dim, -1)
-    return x.contiguous()
+        rows, starts, ends = _windows(x.transpose(dim, -1), sizes[dim])
+        lengths = (ends - starts).unsqueeze(1)
+        is_inside = torch.arange(rows.shape[-1], device=x.device) < lengths
+        # Dividing first keeps a half sum in range.
+        x = torch.where(is_inside, rows / lengths, 0).sum(-1).transpose(dim, -1)
+    return _dense(x)
 
 
 @corrects(
@@ -45,16 +57,16 @@ def adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     aten.adaptive_max_pool2d.default,
     aten.adaptive_max_pool3d.default,
     dtypes=FLOATS,
-    when=_is_dynamic,
+    when=_is_irregular,
 )
 def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     indices, step = None, 1
     for dim in range(-1, -len(sizes) - 1, -1):
         old = x.shape[dim]
-        rows = x.transpose(dim, -1).unsqueeze(-1)
-        largest = torch.where(_windows(old, sizes[dim], x.device), rows, -torch.inf).max(-2)
-        x, places = (result.transpose(dim, -1) for result in largest)
+        rows, starts, ends = _windows(x.transpose(dim, -1), sizes[dim])
+        largest, offsets = rows.max(-1)
+        x, places = (t.transpose(dim, -1) for t in (largest, (starts + offsets).minimum(ends - 1)))
         indices = places if indices is None else places * step + indices.gather(dim, places)
         step *= old
     assert indices is not None
-    return x.contiguous(), indices.contiguous()
+    return _dense(x), _dense(indices)

@@ -1,49 +1,19 @@
-"""The tails of the normal distribution, where ``1 - erf(x)`` has no digits left."""
+"""The inverse of ``erf``, and its tails, where ``1 - erf(x)`` has no digits left."""
 
-import functools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
+from .polynomials import fitted
 from .registry import decomposes
-
-_CENTRE = 3.75  # `(x - c) / (x + c)` maps the positive numbers to a range that a polynomial covers.
-
-
-def _exact_erfcx(x: float) -> float:
-    if x < 2:
-        return math.exp(x * x) * math.erfc(x)
-    fraction = x
-    for k in range(200, 0, -1):
-        fraction = x + k / 2 / fraction
-    return 1 / (math.sqrt(math.pi) * fraction)
-
-
-@functools.cache
-def _coefficients(degree: int) -> list[float]:
-    """Of ``(1 + 2x) * erfcx(x)``, which stays near 1. The highest power comes first."""
-
-    def smooth(t: float) -> float:
-        x = _CENTRE * (1 + t) / (1 - t)
-        return (1 + 2 * x) * _exact_erfcx(x)
-
-    chebyshev = np.polynomial.chebyshev
-    series = chebyshev.chebinterpolate(np.vectorize(smooth), degree)
-    return [float(c) for c in chebyshev.cheb2poly(series)[::-1]]
 
 
 def _scaled_tail(size: Tensor) -> Tensor:
-    """``erfcx`` of numbers that are not negative."""
-    t = 1 - 2 * _CENTRE / (size + _CENTRE)
-    first, second, *rest = _coefficients(22 if size.dtype == torch.float64 else 10)
-    total = t * first + second
-    for coefficient in rest:
-        total = total * t + coefficient
-    return total * 0.5 / (size + 0.5)
+    """``erfcx`` of numbers that are not negative. Times ``1 + 2x`` it stays near 1."""
+    return fitted("erfcx", (size + 3.75).reciprocal()) * 0.5 / (size + 0.5)
 
 
 @decomposes(aten.special_erfcx, dtypes=FLOATS)
@@ -62,3 +32,22 @@ def erfc(x: Tensor) -> Tensor:
 def log_ndtr(x: Tensor) -> Tensor:
     tail, exponent = _scaled_tail(x.abs() * math.sqrt(0.5)) * 0.5, x * x * -0.5
     return torch.where(x < 0, tail.log() + exponent, (-tail * exponent.exp()).log1p())
+
+
+def _inverse(x: Tensor, rest: Tensor) -> Tensor:
+    """``rest`` is ``1 - x²``, which the caller can compute without cancellation."""
+    depth = -rest.log()
+    root = depth.sqrt()
+    tail = fitted("erfinv_tail", root.rsqrt()) * root
+    ratio = torch.where(depth < 5, fitted("erfinv_centre", depth), tail)
+    return x * torch.where(rest == 0, math.inf, ratio)
+
+
+@decomposes(aten.erfinv, aten.special_erfinv, dtypes=FLOATS)
+def erfinv(x: Tensor) -> Tensor:
+    return _inverse(x, (1 - x) * (1 + x))
+
+
+@decomposes(aten.special_ndtri, dtypes=FLOATS)
+def ndtri(p: Tensor) -> Tensor:
+    return _inverse(p * 2 - 1, p * 4 * (1 - p)) * math.sqrt(2)

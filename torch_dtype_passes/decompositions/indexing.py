@@ -1,4 +1,4 @@
-"""Scatters whose options or shapes the stock translations ignore."""
+"""Scatters that have no translation, or whose options or shapes the stock ones ignore."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rules.schemas import aten
 from .factories import has_same_shape
-from .registry import DOUBLE, corrects
+from .registry import DOUBLE, along, corrects
 
 
 def _has_spare_source(arguments: Any) -> bool:
@@ -52,6 +52,42 @@ def scatter_reduce(
     ones = torch.ones_like(x), torch.ones_like(source)
     count = ones[0].scatter_reduce(dim, index, ones[1], "sum", include_self=include_self)
     return total / count if x.is_floating_point() else total // count
+
+
+@corrects(aten.index_reduce)
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    target, source = (t if t.ndim else t.reshape(1) for t in (x, source))
+    places = along(index.reshape(-1), dim, target.ndim).expand(source.shape)
+    result = target.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+    return result if x.ndim else result.reshape(())
+
+
+@corrects(aten.put)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat = x.reshape(-1).index_put((index.reshape(-1),), source.reshape(-1), accumulate)
+    return flat.reshape(x.shape)
+
+
+def _has_output_size(arguments: Any) -> bool:
+    return arguments.get("output_size") is not None
+
+
+@corrects(aten.repeat_interleave.Tensor, when=_has_output_size)
+def repeated_indices(repeats: Tensor, *, output_size: int) -> Tensor:
+    """A place's index is the number of runs that have ended by there."""
+    ends = repeats.cumsum(0)
+    ended = repeats.new_zeros(output_size + 1).scatter_add(0, ends, torch.ones_like(repeats))
+    return aten.slice(ended, 0, 0, -1).cumsum(0, dtype=repeats.dtype)
+
+
+@corrects(aten.repeat_interleave.self_Tensor, when=_has_output_size)
+def repeat_each(x: Tensor, repeats: Tensor, dim: int | None, *, output_size: int) -> Tensor:
+    if dim is None:
+        x, dim = x.reshape(-1), 0
+    counts = repeats.expand(x.shape[dim])
+    return x.index_select(dim, repeated_indices(counts, output_size=output_size))
 
 
 @corrects(aten.embedding_bag, dtypes=DOUBLE)

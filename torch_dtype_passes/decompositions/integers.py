@@ -122,3 +122,23 @@ def right_shift(x: Operand, amount: Operand) -> Tensor:
         return torch.where(divisor < 0, sign, torch.floor_divide(x, divisor))
 
     return _by_amount(x, amount, shifted, sign)
+
+
+@corrects(aten.gcd, dtypes=INTEGERS)
+def gcd(a: Tensor, b: Tensor) -> Tensor:
+    """Euclid's steps, as many as two Fibonacci numbers of this dtype take: none take more."""
+    a, b = a.abs(), b.abs()
+    a, b = a.minimum(b), a.maximum(b)  # The lowest number has no size, and must not be a divisor.
+    smaller, larger = 0, 1
+    while smaller <= torch.iinfo(a.dtype).max:
+        is_done = b == 0
+        a, b = torch.where(is_done, a, b), a % torch.where(is_done, 1, b)
+        smaller, larger = larger, smaller + larger
+    return a
+
+
+@corrects(aten.lcm, dtypes=INTEGERS)
+def lcm(a: Tensor, b: Tensor) -> Tensor:
+    divisor = torch.gcd(a, b)
+    product = a.abs() // torch.where(divisor == 0, 1, divisor) * b.abs()
+    return product.abs() if a.itemsize > 2 else product  # Eager wraps the small dtypes last.

@@ -56,14 +56,17 @@ _BUILT_IN: dict[OpOverload, tuple[Decomposition, ...]] = {}
 
 def decomposes(
     *ops: OpOverload | OpOverloadPacket,
-    dtypes: Collection[torch.dtype] = REAL,
+    dtypes: Collection[torch.dtype] | None = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,
     whole_from: int | None = None,
     even_then: Callable[[Mapping[str, Any]], bool] | None = None,
     rounds_each_step: bool = False,
     for_onnx: bool = False,
 ) -> Callable[[Function], Function]:
-    """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``."""
+    """Registers a function for calls that compute in ``dtypes`` and satisfy ``when``.
+
+    An op that has no rule has no dtype to compute in, and needs ``dtypes=None``.
+    """
 
     def register(function: Function) -> Function:
         entry = Decomposition(
@@ -79,12 +82,13 @@ def decomposes(
 
 def corrects(
     *ops: OpOverload | OpOverloadPacket,
-    dtypes: Collection[torch.dtype] = REAL,
+    dtypes: Collection[torch.dtype] | None = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,
 ) -> Callable[[Function], Function]:
     """`decomposes`, for calls that the exporter translates wrongly or not at all.
 
-    The function may raise NotImplementedError with the reason why a call cannot be exported.
+    The function may raise NotImplementedError with the reason why a call cannot be exported, and
+    after that a remedy.
     """
     return decomposes(*ops, dtypes=dtypes, when=when, for_onnx=True)
 
@@ -131,3 +135,8 @@ def as_tensor(value: Operand, like: torch.Tensor) -> torch.Tensor:
 def as_tensors(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
     like = a if isinstance(a, torch.Tensor) else b
     return as_tensor(a, like), as_tensor(b, like)
+
+
+def along(vector: torch.Tensor, dim: int, ndim: int) -> torch.Tensor:
+    """A vector that broadcasts along ``dim`` of a tensor with ``ndim`` axes."""
+    return vector.reshape(vector.shape[0], *[1] * (ndim - 1 - dim % ndim))

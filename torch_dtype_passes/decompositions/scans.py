@@ -1,6 +1,7 @@
 """Running totals that ONNX has no op for."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,21 +10,74 @@ from torch import Tensor
 from ..compat.symbols import bounds
 from ..rules.lattice import FLOATS, INTEGERS
 from ..rules.schemas import aten
-from .registry import decomposes
+from .registry import along, corrects, decomposes
 
 _LONGEST = 2**32  # For an axis without a bound.
 
 
-def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Each step doubles how far back an element reaches, so any length takes 32 at most."""
+def _steps(x: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each step of a scan, where an element reaches back to, and whether that place exists.
+
+    Each step doubles the reach, so any length takes 32 at most.
+    """
     length = x.shape[dim]
     longest = length if isinstance(length, int) else min(bounds(length)[1], _LONGEST)
     positions = torch.arange(length, device=x.device)
-    along = positions.reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
     for step in range(max(int(longest) - 1, 0).bit_length()):
-        earlier = x.index_select(dim, (positions - 2**step).clamp_min(0))
-        x = torch.where(along >= 2**step, combine(earlier, x), x)
+        yield (positions - 2**step).clamp_min(0), along(positions, dim, x.ndim) >= 2**step
+
+
+def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    for earlier, exists in _steps(x, dim):
+        x = torch.where(exists, combine(x.index_select(dim, earlier), x), x)
     return x.clone()
+
+
+def _running_extreme(
+    x: Tensor, dim: int, reaches: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Of equal elements the last one wins, and a NaN beats all that came before it."""
+    if not x.ndim:
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    indices = along(torch.arange(x.shape[dim], device=x.device), dim, x.ndim).expand(x.shape)
+    for earlier, _ in _steps(x, dim):  # It does no harm to meet the first element again.
+        rivals = x.index_select(dim, earlier)
+        wins = reaches(x, rivals)
+        wins = wins.logical_or(x.isnan()) if x.is_floating_point() else wins
+        x = torch.where(wins, x, rivals)
+        indices = torch.where(wins, indices, indices.index_select(dim, earlier))
+    return x.clone(), indices.clone()
+
+
+@corrects(aten.cummax)
+def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _running_extreme(x, dim, torch.ge)
+
+
+@corrects(aten.cummin)
+def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _running_extreme(x, dim, torch.le)
+
+
+def _times_two_to_the(x: Tensor, exponent: Tensor) -> Tensor:
+    """In two steps, since the power alone may not fit."""
+    limit = 2 * (math.frexp(torch.finfo(x.dtype).max)[1] - 2)
+    exponent = exponent.clamp(-limit, limit)
+    half = (exponent * 0.5).floor()
+    return x * half.exp2() * (exponent - half).exp2()
+
+
+@corrects(aten.cumprod)
+def cumprod(x: Tensor, dim: int, **_: Any) -> Tensor:
+    if not x.ndim or not x.is_floating_point():
+        return _scan(x, dim, torch.mul) if x.ndim else x.clone()
+    # A scan multiplies stretches from the middle, which can overflow where no running product
+    # does. So the powers of two are summed apart, and each stretch of what is left is near 1.
+    sizes = x.abs().log2()
+    exponents = torch.where(sizes.isfinite(), sizes, 0).cumsum(dim).round()
+    before = torch.cat([torch.zeros_like(aten.slice(x, dim, 0, 1)), exponents], dim)
+    rests = _times_two_to_the(x, aten.slice(before, dim, 0, x.shape[dim]) - exponents)
+    return _times_two_to_the(_scan(rests, dim, torch.mul), exponents)
 
 
 @decomposes(aten.logcumsumexp, dtypes=FLOATS)

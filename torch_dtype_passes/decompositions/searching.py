@@ -1,4 +1,4 @@
-"""Membership and insertion points. Each compares every pair, so memory grows with the product."""
+"""Membership, insertion points and bins. Each compares every pair, which takes much memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..rules.schemas import aten
-from .registry import Operand, as_tensors, decomposes
+from .registry import Operand, as_tensor, as_tensors, corrects, decomposes
 
 
 @decomposes(aten.isin)
@@ -38,3 +38,19 @@ def searchsorted(
 @decomposes(aten.bucketize)
 def bucketize(values: Operand, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(boundaries, values, **options)
+
+
+@corrects(aten.histc)
+def histc(x: Tensor, bins: int, low: Operand, high: Operand) -> Tensor:
+    """Stock takes no integers, and counts in the input's dtype."""
+    values = x.reshape(-1) if x.is_floating_point() else x.reshape(-1).long()
+    if low == high:
+        low, high = values.amin(), values.amax()
+        is_flat = (low == high).to(values.dtype)
+        low, high = low - is_flat, high + is_flat
+    low, high = as_tensor(low, values), as_tensor(high, values)
+    stretched = (values - low) * bins
+    places = stretched / (high - low) if x.is_floating_point() else stretched // (high - low)
+    is_inside = torch.logical_and(values >= low, values <= high)
+    places = torch.where(is_inside, places, -1).long().clamp_max(bins - 1)
+    return (places == torch.arange(bins, device=x.device).unsqueeze(1)).sum(1).to(x.dtype)

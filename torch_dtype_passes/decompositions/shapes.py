@@ -118,3 +118,14 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None, **_: Any) -> Ten
     before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
     repeated = x.unsqueeze(dim + 1).expand(*before, size, repeats, *after)
     return repeated.reshape(*before, size * repeats, *after)
+
+
+@corrects(aten.roll, when=lambda given: any(type(shift) is not int for shift in given["shifts"]))
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    """By a dynamic amount, as in `fftshift`."""
+    if not dims:
+        return roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        length = x.shape[dim]
+        x = x.index_select(dim, (torch.arange(length, device=x.device) - shift) % length)
+    return x

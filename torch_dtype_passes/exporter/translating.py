@@ -14,6 +14,7 @@ from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
 from ..errors import DtypeError
 from ..fx.nodes import all_nodes, origin_of
+from ..fx.passes.drop_error_checks import drop_error_checks
 from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.passes.promote import Policy
 from ..fx.passes.skip_empty_results import skip_empty_results
@@ -61,6 +62,7 @@ def translate(
     with _explaining_failures(promoted):
         whole = onnx_exporter.translated_ops(registry) | ours
         draft = ProgramDraft(decomposed(promoted, whole, keeps_names))
+    drop_error_checks(draft)
     skip_empty_results(draft, whole)
     mend_sizes(draft, through_tensors=True)
     run_passes(draft, policy)

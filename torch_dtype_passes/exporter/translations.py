@@ -14,7 +14,8 @@ from onnxscript import INT64, opset18, opset23
 from ..compat.operators import TO_COPY
 from ..onnx.graphs import TO_ONNX, TO_TORCH, DataType
 from ..rules.lattice import FLOATS, INTEGRAL, convert_number
-from ..rules.schemas import aten
+from ..rules.schemas import aten, grouped_mm_of_transformers
+from .grouped_products import grouped_mm, grouped_mm_fallback
 
 op: Any = opset18  # Its annotations are for onnxscript's own scripts, not for tracing.
 
@@ -74,6 +75,13 @@ def _nonzero(self: Any) -> Any:
         return op.Transpose(op.NonZero(self), perm=[1, 0])
     # A 0-dim tensor has no coordinates, but onnxruntime would give it one.
     return op.Slice(op.Transpose(op.NonZero(op.Unsqueeze(self, [0])), perm=[1, 0]), [0], [0], [1])
+
+
+def _masked_select(self: Any, mask: Any) -> Any:
+    """With NonZero, which more backends have than Compress."""
+    both = op.Expand(self, op.Shape(mask)), op.Expand(mask, op.Shape(self))
+    values, is_taken = (op.Reshape(x, [-1]) for x in both)
+    return op.Gather(values, op.Squeeze(op.NonZero(is_taken), [0]))
 
 
 def _in_dtype(value: Any, dtype: DataType) -> Any:
@@ -163,6 +171,8 @@ def own_translations(opset: int) -> dict[Any, Callable[..., Any]]:
     translations = dict(_TRANSLATIONS)
     if opset >= 23:
         translations[aten.scaled_dot_product_attention.default] = _attention
+    if fallback := grouped_mm_of_transformers():
+        translations[fallback] = grouped_mm_fallback
     quantization = torch.ops.quantized_decomposed
     if not hasattr(quantization, "quantize_per_tensor"):  # Defined only once a program imports it.
         return translations
@@ -180,6 +190,8 @@ _TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: _scalar_tensor,
     aten.celu.default: _celu,
     aten.nonzero.default: _nonzero,
+    aten.masked_select.default: _masked_select,
+    aten._grouped_mm.default: grouped_mm,
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     aten.reshape.default: _reshape,

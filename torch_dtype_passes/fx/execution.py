@@ -10,8 +10,9 @@ import torch
 from torch import fx
 from torch.export.graph_signature import OutputKind
 
-from ..compat.operators import autocast_disabled
+from ..compat.operators import ASSERT_SCALAR, autocast_disabled
 from ..compat.trees import tree_leaves
+from ..errors import InputError
 from .program_draft import ProgramDraft
 
 
@@ -55,6 +56,14 @@ class Execution(Interpreter):
 
     def __init__(self, draft: ProgramDraft) -> None:
         self.draft = draft
+
+    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node.target is ASSERT_SCALAR and not args[0]:
+            raise InputError(
+                f"A sample breaks what was assumed when the model was captured ({args[1]}). "
+                "Leave that sample out, or capture with dynamic_shapes that allow it."
+            )
+        return super().call(node, args, kwargs)
 
     def outputs(self, inputs: Sequence[Any], *, grad: bool = False) -> list[Any]:
         """The outputs that the user sees, flattened. ``inputs`` includes the weights."""

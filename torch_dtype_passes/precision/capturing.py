@@ -12,6 +12,7 @@ from ..fx.autocast import note_current_state
 from ..verification.plain_calls import plain_call, wanted_by_samples
 from ..verification.samples import read_sample
 from .dynamic_axes import AxisNames, axes_that_differ, example_for, names_in
+from .single_sizes import taking_single_sizes
 
 Samples = Iterator[tuple[str, Any]]
 
@@ -50,5 +51,6 @@ def captured(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(adapted, *example)
     example = read_sample(adapted, example, known[0][0])
     adapted, program = capture(adapted, *example, dynamic_shapes)
+    program = taking_single_sizes(adapted, program, calls)
     note_current_state(program.graph_module)
     return Captured(program, samples, names, has_plain_caches(adapted))

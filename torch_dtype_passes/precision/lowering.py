@@ -19,6 +19,7 @@ from ..errors import InputError
 from ..exporter.adapting import as_module
 from ..exporter.programs_to_onnx import Exporter
 from ..fx.nodes import all_nodes, dtype_of
+from ..fx.passes.drop_error_checks import without_error_checks
 from ..onnx.external_weights import require_weights
 from ..onnx.float32_form import float32_form
 from ..onnx.graphs import opset_of
@@ -175,7 +176,7 @@ def _open_program(
             known = list(numbered(samples)) if isinstance(samples, list | tuple) else [first]
             found = captured(exported, known, given, dynamic_shapes)
         else:
-            found = Captured(exported, given)
+            found = Captured(without_error_checks(exported), given)
         exported = found.program
         interface = Interface.of(exported, asked["half"], asked["lower_io"])
         program, is_repair = prepared(exported, policy, decompositions)

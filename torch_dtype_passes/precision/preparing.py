@@ -25,9 +25,10 @@ from ..reasons import FLOAT32_KEY, LOWERING_KEY
 from ..rules.lattice import HALVES
 from ..rules.opmath import Selection
 from ..rules.rule import Rule
-from ..rules.schemas import aten, overloads
+from ..rules.schemas import aten, grouped_mm_of_transformers, overloads
 from ..rules.table import rules_with
 from .batch_norms import fold_batch_norms
+from .single_sizes import checks_against_one
 from .weights import identity_of, like_weight
 
 # Their operands never promote, so only lowering needs a rule for them.
@@ -58,6 +59,9 @@ def prepared(
     if draft.has_mutation:
         with autocast_disabled():
             draft = ProgramDraft(draft.finish().run_decompositions({}))
+        if not checks_against_one(exported.graph):  # A retrace brings back those that were dropped.
+            for check in checks_against_one(draft.root.graph):
+                draft.root.graph.erase_node(check)
     open_up(draft)
     if not (had_half := widen(draft)):  # Half weights are exact as they are.
         fold_batch_norms(draft)
@@ -114,8 +118,9 @@ def widened(value: Any) -> Any:
 
 
 def _needs_its_own_dtypes(node: fx.Node) -> bool:
-    op = op_of(node)
-    return op is not None and (op is aten.view.dtype or op.namespace not in ("aten", "prims"))
+    if (op := op_of(node)) is None or op is grouped_mm_of_transformers():
+        return False
+    return op is aten.view.dtype or op.namespace not in ("aten", "prims")
 
 
 def _is_part_of_a_kept_result(node: fx.Node) -> bool:

@@ -30,6 +30,12 @@ CASTS = frozenset(
 )
 
 
+def grouped_mm_of_transformers() -> OpOverload | None:
+    """Its stand-in for `_grouped_mm`, which exists only once a mixture of experts is imported."""
+    packet = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
+    return None if packet is None else packet.default
+
+
 class Parameter(NamedTuple):
     name: str
     type: str

@@ -12,7 +12,14 @@ from ..compat.operators import OpOverload, OpOverloadPacket
 from ..errors import InputError
 from . import variants
 from .rule import Rule
-from .schemas import aten, functional_form, overloads, parameters, written_arguments
+from .schemas import (
+    aten,
+    functional_form,
+    grouped_mm_of_transformers,
+    overloads,
+    parameters,
+    written_arguments,
+)
 
 _X = ("self", "input", "x")
 _XY = (*_X, "other")
@@ -27,6 +34,7 @@ _PLUS_PRODUCT = Rule(
     hazard="overflow",
     variant=variants.scaled_term,
 )
+_SYSTEM = Rule(("self", "A", "B", "input2", "LU", "LU_data"), hazard="cancellation")
 _POLYNOMIALS = " ".join(
     [f"special_{s}chebyshev_polynomial_{kind}" for s in ("", "shifted_") for kind in "tuvw"]
 )
@@ -54,20 +62,20 @@ _ROWS: list[tuple[Rule, str]] = [
     (
         Rule(_XY, "int_to_float"),
         """acos acosh asin asinh atan atan2 atanh arccos arccosh arcsin arcsinh arctan arctan2
-        arctanh cos cosh sin sinh tan tanh deg2rad rad2deg digamma erf erfinv exp exp2 expm1
-        i0 lgamma log log10 log1p log2 logit mvlgamma polygamma reciprocal rsqrt sigmoid sqrt xlogy
+        arctanh cos cosh sin sinh tan tanh deg2rad rad2deg erf exp exp2 expm1
+        log log10 log1p log2 logit reciprocal rsqrt sigmoid sqrt xlogy
         special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
-        special_digamma special_entr special_erf special_erfinv
-        special_exp2 special_expit special_expm1 special_gammaln special_i0 special_i0e special_i1
-        special_i1e special_log1p special_logit special_modified_bessel_i0
-        special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
-        special_multigammaln special_ndtr special_ndtri special_polygamma special_psi
+        special_entr special_erf special_exp2 special_expit special_expm1 special_log1p
+        special_logit special_modified_bessel_k0 special_modified_bessel_k1 special_ndtr
         special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
         special_spherical_bessel_j0 special_xlog1py special_xlogy special_zeta""",
     ),
     (
         Rule(_X, "int_to_float", hazard="cancellation"),
-        "sinc special_sinc erfc special_erfc special_erfcx special_log_ndtr",
+        """sinc special_sinc erfc special_erfc special_erfcx special_log_ndtr erfinv special_erfinv
+        special_ndtri lgamma special_gammaln mvlgamma special_multigammaln digamma special_digamma
+        special_psi polygamma special_polygamma i0 special_i0 special_i0e special_i1 special_i1e
+        special_modified_bessel_i0 special_modified_bessel_i1""",
     ),
     (
         Rule(("x", "n"), "int_to_float"),
@@ -147,18 +155,26 @@ _ROWS: list[tuple[Rule, str]] = [
     (Rule(_X, followers=("weight",), indices=("target",)), "nll_loss nll_loss_nd nll_loss_forward"),
     (Rule(_X, followers=("weight",), variant=variants.cross_entropy), "cross_entropy_loss"),
     # Reductions and scans
-    (Rule(_X, "int_to_long"), "sum nansum prod cumsum cumprod trace"),
+    (Rule(_X, "int_to_long"), "sum nansum prod cumsum trace"),
+    (Rule(_X, "int_to_long", hazard="cancellation"), "cumprod"),
+    (Rule(_X, hazard="step"), "histc"),
     (Rule(_X, unrounded=("self",)), "mean nanmean"),
     (Rule(_X, "int_to_float"), "logsumexp special_logsumexp"),
     (Rule(_X, "int_to_float", hazard="cancellation"), "logcumsumexp"),
-    (Rule(_X, work="exact"), "amax amin aminmax max.default min.default median.default"),
+    (
+        Rule(_X, work="exact"),
+        "amax amin aminmax max.default min.default median.default nanmedian.default",
+    ),
     (
         Rule(_X, results=("same", "int64"), work="exact"),
-        """max.dim min.dim median.dim sort topk kthvalue mode cummax cummin max_pool1d_with_indices
-        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d
-        adaptive_max_pool3d""",
+        """max.dim min.dim median.dim nanmedian.dim sort topk kthvalue mode cummax cummin
+        max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool1d
+        adaptive_max_pool2d adaptive_max_pool3d""",
     ),
-    (Rule(_X, results=("int64",), work="exact"), "argmax argmin argsort count_nonzero nonzero"),
+    (
+        Rule(_X, results=("int64",), work="exact"),
+        "argmax argmin argsort count_nonzero nonzero nonzero_static",
+    ),
     (Rule(_X, "none", ("truth",), work="exact"), "any all"),
     (Rule(_X, results=("real", "same"), hazard="overflow"), "var std var_mean std_mean"),
     (
@@ -170,6 +186,20 @@ _ROWS: list[tuple[Rule, str]] = [
         Rule(("x1", "x2"), "int_to_float", ("real",), variant=variants.pairwise_distance),
         "pairwise_distance",
     ),
+    (Rule((*_X, "x1", "x2"), hazard="cancellation"), "cdist _cdist_forward pdist _pdist_forward"),
+    # Linear algebra
+    (
+        _SYSTEM,
+        """linalg_inv inverse linalg_solve linalg_solve_triangular linalg_cholesky cholesky
+        cholesky_solve cholesky_inverse triangular_solve linalg_lu linalg_lu_solve lu_unpack""",
+    ),
+    (replace(_SYSTEM, results=("same", "real")), "linalg_slogdet slogdet"),
+    (
+        replace(_SYSTEM, results=("same", "int32")),
+        "linalg_inv_ex linalg_cholesky_ex linalg_lu_factor_ex",
+    ),
+    (replace(_SYSTEM, results=("same", "same", "int32")), "_linalg_solve_ex"),
+    (replace(_SYSTEM, results=("same", "real", "same", "int32")), "_linalg_slogdet"),
     # Normalization
     (
         Rule(_AFFINE, results=("first", "recorded")),
@@ -194,6 +224,8 @@ _ROWS: list[tuple[Rule, str]] = [
     ),
     (Rule(("tensors",), work="contraction", variant=variants.einsum), "einsum"),
     (Rule(("query", "key", "value"), work="contraction"), "scaled_dot_product_attention"),
+    # It can be traced in bfloat16 only.
+    (Rule(("self", "mat2"), work="contraction", widens=False), "_grouped_mm"),
     (Rule(_X, "none", ("int32",), work="contraction"), "_int_mm"),
     (Rule(_X, followers=("scales",), work="contraction"), "_weight_int8pack_mm"),
     (Rule(_MATRICES), "outer ger addr kron cross linalg_cross"),
@@ -203,7 +235,7 @@ _ROWS: list[tuple[Rule, str]] = [
         """avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
         adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_linear1d
         upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
-        _upsample_bicubic2d_aa grid_sampler grid_sampler_2d col2im""",
+        _upsample_bicubic2d_aa grid_sampler grid_sampler_2d grid_sampler_3d col2im""",
     ),
     # Joining
     (
@@ -221,13 +253,14 @@ _ROWS: list[tuple[Rule, str]] = [
         ),
         """fill copy masked_fill masked_scatter index_fill index_copy index_put _unsafe_index_put
         scatter select_scatter slice_scatter diagonal_scatter index _unsafe_index index_select
-        gather take""",
+        gather take put masked_select""",
     ),
     (Rule(_X, indices=("indices",), work="exact"), "take_along_dim"),
     (
         Rule(_X, followers=("src", "source"), indices=("index",), variant=variants.scatter),
         "scatter_add scatter_reduce index_add index_reduce",
     ),
+    (Rule(("repeats",), work="exact"), "repeat_interleave.Tensor"),
     (Rule(("weight",), work="exact"), "embedding"),
     (Rule(("weight",), "none", ("same", "recorded")), "embedding_bag"),
     # Moving values
@@ -260,7 +293,7 @@ _ROWS: list[tuple[Rule, str]] = [
     (
         Rule((), "none", work="exact"),
         """empty zeros ones full scalar_tensor arange linspace eye rand randn hann_window.default
-        hamming_window.default blackman_window.default""",
+        hamming_window.default blackman_window.default kaiser_window""",
     ),
 ]
 
@@ -275,6 +308,11 @@ EXEMPT: Mapping[OpOverload, str] = {
 }
 
 
+def _needs_out_dtype(op: OpOverload) -> bool:
+    """Such an overload of a matmul does not give its operands' dtype."""
+    return "out_dtype" in parameters(op) and "Optional" not in parameters(op)["out_dtype"].type
+
+
 def _expand(name: str, rule: Rule) -> dict[OpOverload, Rule]:
     packet_name, _, overload_name = name.partition(".")
     packet = getattr(aten, packet_name, None)
@@ -283,7 +321,7 @@ def _expand(name: str, rule: Rule) -> dict[OpOverload, Rule]:
     functional = {
         op: _restrict(rule, op)
         for op in overloads(getattr(packet, overload_name) if overload_name else packet)
-        if not written_arguments(op) and "out_dtype" not in parameters(op)
+        if not written_arguments(op) and not _needs_out_dtype(op)
     }
     in_place = f"__i{packet_name[2:]}" if packet_name.startswith("__") else f"{packet_name}_"
     writers = {
@@ -322,10 +360,10 @@ RULES: Mapping[OpOverload, Rule] = MappingProxyType(
 
 def rules_with(custom: Mapping[OpOverload, Rule] | None) -> Mapping[OpOverload, Rule]:
     """The table with a user's rules on top."""
-    if not custom:
-        return RULES
     merged = dict(RULES)
-    for key, rule in custom.items():
+    if fallback := grouped_mm_of_transformers():
+        merged[fallback] = Rule(("input", "weight"), work="contraction")
+    for key, rule in (custom or {}).items():
         if not isinstance(key, OpOverload | OpOverloadPacket) or not isinstance(rule, Rule):
             raise TypeError(
                 f"rules= maps ops such as torch.ops.mylib.op.default to a Rule; "

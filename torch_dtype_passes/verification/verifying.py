@@ -17,6 +17,7 @@ from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..exporter.adapting import as_module
 from ..fx.execution import tensors_in
+from ..fx.passes.drop_error_checks import without_error_checks
 from ..onnx.external_weights import require_weights
 from ..onnx.float32_form import float32_form
 from ..onnx.graphs import opset_of
@@ -115,6 +116,7 @@ def verify(
             tolerance = recorded.tolerance
         cases: Iterator[Reference]
         if isinstance(model, torch.nn.Module | ExportedProgram):
+            model = without_error_checks(model) if isinstance(model, ExportedProgram) else model
             given = _given_samples(model, args, kwargs, samples)
             cases = read_cases(model, given, is_lowered, wanted_by(graph))
         else:

@@ -65,6 +65,7 @@ from ..nodes import (
 from ..rewriter import Rewriter
 
 _ATTENTION = aten.scaled_dot_product_attention.default
+_USUAL_REMEDY = "Write it with other ops or dtypes"
 
 
 @dataclass(frozen=True)
@@ -270,9 +271,8 @@ class _Promoter:
                 node, op, functools.partial(decomposition, op), arguments_of(node)
             )
         except NotImplementedError as error:
-            raise DtypeError.at(
-                origin_of(node), str(error), "Write it with other ops or dtypes"
-            ) from error
+            cause, remedy = error.args if len(error.args) == 2 else (error, _USUAL_REMEDY)
+            raise DtypeError.at(origin_of(node), str(cause), str(remedy)) from error
         self.expanding.pop()
         if result is None:
             return

@@ -6,7 +6,7 @@ A name covers every overload of the op. ``max.dim`` names one, and takes precede
 import functools
 
 from ...compat.operators import OpOverload
-from ...rules.schemas import parameters
+from ...rules.schemas import grouped_mm_of_transformers, parameters
 from .kinds import Kind, Role
 
 _POLYNOMIALS = " ".join(
@@ -18,8 +18,8 @@ _NAMES = {
     Kind.SIZE: "sym_size sym_numel",
     Kind.RANGE: "arange linspace",
     Kind.FILL: """empty zeros ones full scalar_tensor eye rand randn hann_window hamming_window
-        blackman_window empty_like zeros_like ones_like full_like rand_like randn_like new_empty
-        new_zeros new_ones new_full""",
+        blackman_window kaiser_window empty_like zeros_like ones_like full_like rand_like randn_like
+        new_empty new_zeros new_ones new_full""",
     Kind.MOVE: """alias clone contiguous detach lift_fresh_copy positive conj_physical
         _conj_physical view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze
         unsqueeze expand expand_as broadcast_to permute transpose t numpy_T mT movedim moveaxis
@@ -31,20 +31,20 @@ _NAMES = {
         _unsafe_index index_select gather take take_along_dim embedding masked_select""",
     Kind.JOIN: """cat concat concatenate stack hstack vstack dstack row_stack column_stack
         block_diag where fill copy masked_fill masked_scatter index_fill index_copy index_put
-        _unsafe_index_put scatter select_scatter slice_scatter diagonal_scatter""",
+        _unsafe_index_put scatter select_scatter slice_scatter diagonal_scatter put""",
     Kind.CAST: "_to_copy to type_as item _local_scalar_dense",
     Kind.SIGN: "neg negative abs absolute relu",
     Kind.CLAMP: """maximum minimum max.other min.other fmax fmin clamp clamp_min clamp_max clip""",
-    Kind.EXTREME: """amax amin aminmax max min median max_pool1d max_pool2d max_pool3d
+    Kind.EXTREME: """amax amin aminmax max min median nanmedian max_pool1d max_pool2d max_pool3d
         max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
         adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d""",
-    Kind.RANK: """max.dim min.dim median.dim sort topk kthvalue mode cummax cummin argmax argmin
-        argsort multinomial bucketize searchsorted""",
+    Kind.RANK: """max.dim min.dim median.dim nanmedian.dim sort topk kthvalue mode cummax cummin
+        argmax argmin argsort multinomial bucketize searchsorted histc""",
     Kind.ROUND: """ceil floor round trunc fix special_round sign sgn floor_divide div.Tensor_mode
         div.Scalar_mode divide.Tensor_mode divide.Scalar_mode""",
     Kind.COMPARE: """eq ne lt le gt ge not_equal less less_equal greater greater_equal isnan isinf
         isfinite isposinf isneginf isreal signbit logical_and logical_or logical_xor logical_not
-        isin isclose any all nonzero where.default count_nonzero heaviside""",
+        isin isclose any all nonzero nonzero_static where.default count_nonzero heaviside""",
     Kind.ADD: "add sub subtract rsub scatter_add index_add",
     Kind.MULTIPLY: "mul multiply outer ger kron deg2rad rad2deg",
     Kind.DIVIDE: "div divide true_divide",
@@ -71,7 +71,8 @@ _NAMES = {
     Kind.SAMPLE: "grid_sampler grid_sampler_2d grid_sampler_3d",
     Kind.PRODUCT: """mm bmm mv dot vdot matmul linalg_matmul addmm addbmm baddbmm addmv linear
         bilinear tensordot inner einsum linalg_multi_dot convolution conv1d conv2d conv3d
-        conv_transpose1d conv_transpose2d conv_transpose3d _int_mm _weight_int8pack_mm""",
+        conv_transpose1d conv_transpose2d conv_transpose3d _int_mm _weight_int8pack_mm
+        _grouped_mm""",
     Kind.ATTENTION: "scaled_dot_product_attention",
     Kind.FUSED: "lstm gru rnn_tanh rnn_relu",
     Kind.OTHER: f"""view.dtype pow float_power ldexp frexp lerp addcmul addcdiv addr cross
@@ -98,7 +99,11 @@ _NAMES = {
         nll_loss_forward cross_entropy_loss var_mean std_mean cosine_similarity
         pairwise_distance batch_norm native_batch_norm _native_batch_norm_legit
         _native_batch_norm_legit_no_training _native_batch_norm_legit_functional scatter_reduce
-        scatter.reduce scatter.value_reduce index_reduce embedding_bag normal bernoulli""",
+        scatter.reduce scatter.value_reduce index_reduce embedding_bag normal bernoulli
+        cdist _cdist_forward pdist _pdist_forward linalg_inv linalg_inv_ex inverse linalg_solve
+        _linalg_solve_ex linalg_solve_triangular linalg_cholesky linalg_cholesky_ex cholesky
+        cholesky_solve cholesky_inverse linalg_slogdet _linalg_slogdet slogdet triangular_solve
+        linalg_lu linalg_lu_factor_ex linalg_lu_solve lu_unpack""",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2, "std": 1}
@@ -132,7 +137,9 @@ def name_of(op: OpOverload) -> str:
 
 def kind_of(op: OpOverload) -> Kind | None:
     """None for an op that the table does not know."""
-    return KINDS.get(op.__name__, KINDS.get(name_of(op))) if op.namespace == "aten" else None
+    if op.namespace != "aten":
+        return Kind.PRODUCT if op is grouped_mm_of_transformers() else None
+    return KINDS.get(op.__name__, KINDS.get(name_of(op)))
 
 
 @functools.cache
