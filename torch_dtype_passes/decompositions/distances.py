@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .masks import true_positions
+from .masked_writes import true_positions
 from .registry import corrects, is_static
 
 
