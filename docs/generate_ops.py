@@ -26,8 +26,8 @@ def describe(entry):
     text = ", ".join(names + sorted(map(name_of, dtypes))) + "*" * (entry.when is not None)
     return (
         f"{text} below opset {entry.whole_from}, and some calls from there on"
-        if entry.whole_from
-        else text
+        if entry.even_then
+        else text + f" below opset {entry.whole_from}" * bool(entry.whole_from)
     )
 
 
