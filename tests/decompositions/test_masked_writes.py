@@ -104,6 +104,14 @@ def test_the_other_reads_and_writes_by_index(dtype):
     check_calls(function, *calls)
 
 
+@pytest.mark.filterwarnings("ignore:The reduce argument")
+def test_scatter_with_its_older_reductions():
+    def function(x, index):
+        return x.scatter(1, index, 3, reduce="multiply"), x.scatter(1, index, x, reduce="add")
+
+    check_export(function, randn(2, 4), ints([0, 0, 3], [1, 2, 1]))
+
+
 def test_nonzero_static():
     def function(x):
         return [x.nonzero_static(size=size, fill_value=-7) for size in (1, 4, 30)]

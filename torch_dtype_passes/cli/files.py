@@ -17,6 +17,8 @@ from ..fx.nodes import dtype_of
 from ..onnx.external_weights import external_tensors
 from ..verification.samples import Call, converted_for_input, tensor_from, user_inputs
 
+_KNOWN_HOMES = {"grouped_mm_fallback": "transformers.integrations.moe"}
+
 
 def check_destinations(destinations: list[Path | None], sources: list[Path | None]) -> None:
     taken = {_identity(path) for path in sources if path}
@@ -72,10 +74,8 @@ def _require_imports(path: Path) -> None:
             raise InputError(f"{path} uses a class of {module}. Add --import {module}.")
     for space, op in re.findall(r'"torch\.ops\.(\w+)\.(\w+)', text):
         if not hasattr(getattr(torch.ops, space), op):
-            raise InputError(
-                f"{path} uses the custom op {space}::{op}. Add --import with the module that "
-                "defines it."
-            )
+            module = _KNOWN_HOMES.get(op, "with the module that defines it")
+            raise InputError(f"{path} uses the custom op {space}::{op}. Add --import {module}.")
 
 
 def load_inputs(path: Path, program: ExportedProgram) -> Call:

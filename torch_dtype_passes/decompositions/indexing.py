@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rules.schemas import aten
 from .factories import has_same_shape
-from .registry import DOUBLE, along, corrects
+from .registry import DOUBLE, Operand, along, as_tensor, corrects
 
 
 def _has_spare_source(arguments: Any) -> bool:
@@ -52,6 +52,14 @@ def scatter_reduce(
     ones = torch.ones_like(x), torch.ones_like(source)
     count = ones[0].scatter_reduce(dim, index, ones[1], "sum", include_self=include_self)
     return total / count if x.is_floating_point() else total // count
+
+
+@corrects(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_with_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Operand, *, reduce: str
+) -> Tensor:
+    values = source if isinstance(source, Tensor) else as_tensor(source, x).expand(index.shape)
+    return x.scatter_reduce(dim, index, values, "sum" if reduce == "add" else "prod")
 
 
 @corrects(aten.index_reduce)

@@ -203,6 +203,7 @@ def _open_model(
     require_weights(model := as_model(model, "lower_precision"))
     form = float32_form(model)
     given, is_random = samples_or_random(form.model, samples)
+    _, given = _at_least_one(given)
     if is_random:
         warnings.warn(RANDOM_INPUTS, stacklevel=4)
     ends = half_ends(form, asked["half"], asked["lower_io"])
@@ -213,7 +214,7 @@ def _open_model(
         has_half_ends=bool(ends),
         has_random_inputs=is_random,
     )
-    return ModelWorkspace(form, ends, options, folder), _at_least_one(given)[1]
+    return ModelWorkspace(form, ends, options, folder), given
 
 
 def _as_selection(keep_float32: Any, is_program: bool) -> Selection:
