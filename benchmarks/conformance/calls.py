@@ -178,6 +178,8 @@ def _dynamic(rng, op):
         return tensor
 
     other = call.with_tensors(map(resized, call.tensors))
+    if other.kwargs.get("sorter") is not None:  # Resized, it would no longer sort anything.
+        other.kwargs["sorter"] = other.args[0].argsort()
     call = replace(call, resized=other)
     # The captured program itself must hold at the other size, or no exporter could.
     program = call.capture().module()

@@ -9,6 +9,7 @@ from torch import special
 
 import torch_dtype_passes as tdp
 from scripts import coefficients
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 from torch_dtype_passes.decompositions.polynomials import TABLE
 
 F32, F64 = torch.float32, torch.float64
@@ -72,6 +73,24 @@ def test_gcd_takes_enough_steps_for_the_worst_pair(dtype):
     a = ints(*worst, 0, 0, 12, max(-18, info.min), info.max, info.max, 99, dtype=dtype)
     b = ints(*worst[::-1], 0, 7, 18, 24, info.min + 2, info.max - 1, 97, dtype=dtype)
     check_export(lambda a, b: (a.gcd(b), a[2:6].lcm(b[2:6]), a[-1].lcm(b[-1])), a, b)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, F32, F64])
+def test_neighbours_and_exponents_are_exact(dtype):
+    def function(x):
+        return x.nextafter(x.unsqueeze(1)), *x.frexp()
+
+    info = torch.finfo(dtype)
+    sizes = torch.tensor(
+        [0, info.tiny * info.eps, info.tiny, 1, 3.3, info.max, math.inf], dtype=F64
+    )
+    x = torch.cat([sizes, -sizes, EDGES[-1:]]).to(dtype)
+    got = StrictRunner(tdp.export(Function(function), (x,), target=CPU).model)(x)
+    torch.testing.assert_close(tuple(got), function(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_sign_of_one_integer_and_the_spherical_bessel_function():
+    check_export(lambda n, x: (n.signbit(), special.spherical_bessel_j0(x)), ints(-3)[0], EDGES)
 
 
 def test_the_lowest_integer_crashes_no_runtime():

@@ -1,4 +1,4 @@
-"""``view(dtype)`` as arithmetic, since ONNX cannot reinterpret bits before opset 26.
+"""``view(dtype)`` and its kin as arithmetic, since ONNX cannot reinterpret bits before opset 26.
 
 A value's bits are held in an int64 on the way. Every NaN comes out as the same NaN.
 """
@@ -101,3 +101,23 @@ def view(x: Tensor, dtype: torch.dtype) -> Tensor:
     bits = _encoded(x) if x.is_floating_point() else x.long()
     bits = _regrouped(bits, 8 * x.itemsize, 8 * dtype.itemsize)
     return _decoded(bits, dtype) if dtype.is_floating_point else bits.to(dtype)
+
+
+@corrects(aten.nextafter, dtypes=FLOATS)
+def nextafter(x: Tensor, towards: Tensor) -> Tensor:
+    """The bits of a float's size count up through all of its values."""
+    grows = torch.logical_or(x == 0, (towards > x) == (x > 0))
+    size = _decoded(_encoded(x.abs()) + torch.where(grows, 1, -1), x.dtype)
+    result = torch.where(x == towards, towards, size.copysign(torch.where(x == 0, towards, x)))
+    return torch.where(torch.logical_or(x.isnan(), towards.isnan()), math.nan, result)
+
+
+@corrects(aten.frexp.Tensor, dtypes=FLOATS)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    form = _Format.of(x.dtype)
+    step, is_subnormal = 2**form.fraction_bits, x.abs() < 2.0**form.lowest_power
+    bits = _encoded(torch.where(is_subnormal, x * step, x).abs())
+    exponent = bits // step + form.lowest_power - torch.where(is_subnormal, form.fraction_bits, 0)
+    mantissa = ((bits % step + step).to(x.dtype) / (2 * step)).copysign(x)
+    is_number = torch.logical_and(x != 0, x.isfinite())
+    return torch.where(is_number, mantissa, x), torch.where(is_number, exponent, 0).int()

@@ -34,6 +34,11 @@ def always(x: Tensor) -> Tensor:
     return torch.ones_like(x, dtype=torch.bool)
 
 
+@corrects(aten.signbit, dtypes=INTEGRAL)
+def signbit(x: Tensor) -> Tensor:
+    return x < 0  # The stock translation gives a 0-dim tensor an axis.
+
+
 @decomposes(aten.any, dtypes={torch.uint8})
 def any_(x: Tensor, *dim_and_keepdim: Any) -> Tensor:
     return aten.any(x != 0, *dim_and_keepdim).to(torch.uint8)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import DOUBLE, as_tensor, decomposes
+from .registry import DOUBLE, as_tensor, corrects, decomposes
 
 
 @decomposes(aten.log1p, aten.special_log1p, dtypes=FLOATS)
@@ -68,6 +68,11 @@ def rad2deg(x: Tensor) -> Tensor:
 def sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     return torch.where(x == 0, 1, angle.sin() / angle)
+
+
+@corrects(aten.special_spherical_bessel_j0, dtypes=FLOATS)
+def spherical_bessel_j0(x: Tensor) -> Tensor:
+    return torch.where(x == 0, 1, torch.where(x.isinf(), 0, x.sin() / x))
 
 
 @decomposes(aten.sigmoid, aten.special_expit, dtypes=DOUBLE)
