@@ -30,7 +30,7 @@ RANDOM = re.compile(
     re.VERBOSE,
 )
 # Equal values may come in any order, and a repeated index may be written in any order.
-SORTING = ("topk", "sort", "argsort", "kthvalue")
+SORTING = ("topk", "sort", "argsort")
 ORDERING = re.compile("argmax|argmin|amax|amin")  # ONNX leaves open what these do with NaN.
 WRITING = re.compile("scatter|put|index_copy")
 
