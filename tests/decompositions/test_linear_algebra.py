@@ -117,3 +117,5 @@ def test_distances(dtype):
     sizes = (5, 4), (2, 7), (1, 2)
     calls = [(torch.randn(2, m, 3).to(dtype), torch.randn(n, 3).to(dtype)) for m, n in sizes]
     check_calls(function, *calls)
+    check_export(lambda a, b: torch.cdist(a, b, math.inf), calls[0][0][:0], calls[0][1])
+    check_drop_in(lambda a, b: (torch.cdist(a, b), torch.cdist(a, b, 1)), *calls[0])

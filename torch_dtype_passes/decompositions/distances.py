@@ -1,5 +1,7 @@
 """Distances between all pairs of rows. Memory grows with the pairs times a row's length."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,14 +12,21 @@ from .registry import corrects, is_static
 
 
 def _lengths(differences: Tensor, order: float) -> Tensor:
-    if is_static(differences.shape[-1], 0):
+    if any(is_static(size, 0) for size in differences.shape):
         return differences.new_zeros(differences.shape[:-1])
     return torch.linalg.vector_norm(differences, order, -1)
 
 
+def _takes_no_matmul(call: Any) -> bool:
+    """Eager takes one for Euclidean distances, when told to or for more than 25 points."""
+    mode, counts = call.get("compute_mode"), (call["x1"].shape[-2], call["x2"].shape[-2])
+    are_few = all(type(count) is int and count <= 25 for count in counts)
+    return call.get("p", 2) != 2 or mode == 2 or (mode != 1 and are_few)
+
+
 @corrects(aten._cdist_forward, dtypes=FLOATS)
+@corrects(aten.cdist, dtypes=FLOATS, when=_takes_no_matmul)
 def cdist(a: Tensor, b: Tensor, order: float, _: int | None) -> Tensor:
-    """`torch.cdist` comes here unless it takes a matmul, as for many Euclidean distances."""
     return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), order)
 
 
