@@ -498,3 +498,29 @@ def test_bfloat16_sequences():
     args = (randn(4, 6, dtype=torch.bfloat16),)
     program = check_export(lambda x: x.split(2, 1), *args, optimize=False)
     assert "SplitToSequence" not in op_types(program)
+
+
+NORMS_WITH_STATISTICS = {
+    "layer": lambda x, w: torch.native_layer_norm(x, [3], None, w, 1e-5),
+    "group": lambda x, w: torch.native_group_norm(x, w, w, 2, 3, 3, 1, 1e-5),
+    "batch": lambda x, w: torch.native_batch_norm(x, w, w, None, None, True, 0.1, 1e-5),
+}
+
+
+@pytest.mark.parametrize("kind", NORMS_WITH_STATISTICS)
+def test_a_half_norm_with_float32_weights_has_float32_statistics(kind):
+    def function(x, weight):
+        y, mean, inverse = NORMS_WITH_STATISTICS[kind](x, weight)
+        return y * 2, mean, inverse + x.amax()
+
+    check_export(function, randn(2, 3, 3), torch.randn(3))
+
+
+def test_squeezing_a_dynamic_axis_gets_a_warning(recwarn):
+    x = torch.ones(4, 1, 3)
+    options = {"dynamic_shapes": first_axis_dynamic([x])}
+    check_export(lambda x: x.squeeze(1), x, **options)
+    assert not any("squeezes" in str(warning.message) for warning in recwarn)
+    for function in (lambda x: x.squeeze(0), lambda x: x.squeeze()):
+        with pytest.warns(UserWarning, match=r"aten\.squeeze.* at .*squeezes a dynamic axis"):
+            tdp.export(Function(function), (x,), **options)

@@ -32,6 +32,7 @@ from ..rules.rule import Rule
 from .diagnostics import Diagnostics
 from .example_call import ExampleCall, warn_about_merged_inputs
 from .fixed_state import noting_assigned_buffers, warn_about_fixed_state
+from .squeezed_axes import warn_about_squeezed_axes
 
 # torch.onnx.export accepts these too, for the TorchScript exporter alone.
 _LEGACY_OPTIONS = frozenset(
@@ -128,6 +129,7 @@ def export(
         names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
         program = exporter(model, optimize=optimize, keeps_names=not names_all)
         warn_about_fixed_state(program, assigned)
+        warn_about_squeezed_axes(model)
         call.name_interface(program, model)
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)

@@ -53,13 +53,31 @@ from ..rewriter import Rewriter
 _REGION = torch.ops.higher_order.wrap_with_autocast
 # Their kernels would unroll the sequence, so these stay whole, in their recorded dtype.
 _RECURRENT = {aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu}
+_NORMS_WITH_STATISTICS = {
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+}
 
 
 def resolve_autocast(draft: Draft) -> None:
     _dissolve_regions(draft, draft.root, {})
     surrounding = _surrounding_state(draft)
-    if surrounding or any(STATE_KEY in node.meta for node in all_nodes(draft.root)):
+    if surrounding or any(
+        STATE_KEY in node.meta or _has_wider_statistics(node) for node in all_nodes(draft.root)
+    ):
         _Resolver(draft, surrounding).resolve(draft.root)
+
+
+def _has_wider_statistics(node: fx.Node) -> bool:
+    """On the CPU a half norm with float32 weights has float32 statistics. Export records half."""
+    if (op := op_of(node)) is None or op.overloadpacket not in _NORMS_WITH_STATISTICS:
+        return False
+    x, *weights = map(value_of, node.all_input_nodes)
+    is_mixed = x.dtype in HALVES and torch.float32 in dtypes_in(weights)
+    are_used = any(item.users and item.args[1] in (1, 2) for item in node.users)
+    return is_mixed and are_used and x.device.type == "cpu"
 
 
 def _dissolve_regions(draft: Draft, module: Any, outer: State) -> None:
@@ -122,6 +140,9 @@ class _Resolver:
                 self._resolve_bodies(node, rewriter, bodies, is_stale)
             elif is_stale:
                 self._rerun(node, rewriter)
+            if _has_wider_statistics(node):
+                result = dtypes_in(value_of(node))[0]
+                self._correct(node, rewriter, [result, torch.float32, torch.float32])
             rewriter.note_writes(node)
 
     def _autocast(
