@@ -41,7 +41,14 @@ def traced(function, args):
     inputs = fakes(args)
     with available(), inputs[0].fake_mode:
         trace = make_fx(lambda *tensors: function(*tensors))(*inputs)
-    dtypes = [node.meta["val"].dtype for node in trace.graph.output_node().args[0]]
+    records = [node.meta["val"] for node in trace.graph.output_node().args[0]]
     run = on_the_cpu(trace)
-    # Only CUDA's batch norm returns its statistics in float32.
-    return lambda *tensors: [r.to(dtype) for r, dtype in zip(run(*tensors), dtypes, strict=True)]
+
+    def as_on_cuda(*tensors):
+        """CUDA's batch norm returns its statistics in float32, and in inference too."""
+        pairs = list(zip(run(*tensors), records, strict=True))
+        if any(record.numel() and not result.numel() for result, record in pairs):
+            raise NotImplementedError("The CPU has no values for what CUDA returns.")
+        return [result.to(record.dtype) for result, record in pairs]
+
+    return as_on_cuda

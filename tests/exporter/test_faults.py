@@ -524,3 +524,14 @@ def test_squeezing_a_dynamic_axis_gets_a_warning(recwarn):
     for function in (lambda x: x.squeeze(0), lambda x: x.squeeze()):
         with pytest.warns(UserWarning, match=r"aten\.squeeze.* at .*squeezes a dynamic axis"):
             tdp.export(Function(function), (x,), **options)
+
+
+@pytest.mark.parametrize("dtype", [U8, I32, torch.int64])
+def test_an_integer_range_with_fractional_limits(dtype):
+    def function(x):
+        limits = (2.1, -2.9, -1.0), (0.5, 4, 1.5), (-1.5, 3), (3.7,), (0.5, x.shape[0], 2.0)
+        return [torch.arange(*each, dtype=dtype) for each in limits]
+
+    x = torch.ones(7)
+    check_export(function, x)
+    check_export(function, x, dynamic_shapes=first_axis_dynamic([x]))

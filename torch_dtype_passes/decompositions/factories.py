@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rules.lattice import HALVES
+from ..rules.lattice import HALVES, INTEGERS
 from ..rules.schemas import aten
 from .registry import DOUBLE, NOT_FLOAT32, Operand, as_tensor, corrects, decomposes, is_static
 
@@ -52,6 +52,10 @@ def _has_fractions(arguments: Any) -> bool:
     return any(isinstance(arguments.get(name), float) for name in ("start", "end", "step"))
 
 
+def _start_end_and_step(limits: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    return (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+
+
 # Range counts its elements in float32, where 1.1 - 0.1 is more than one step.
 @corrects(aten.arange, dtypes={torch.float32}, when=_has_fractions)
 @decomposes(aten.arange, dtypes=NOT_FLOAT32)
@@ -59,8 +63,18 @@ def arange(*limits: Operand, dtype: torch.dtype | None, device: Any, **_: Any) -
     dtype = dtype or torch.float32
     if all(isinstance(limit, int | torch.SymInt) for limit in limits):
         return torch.arange(*limits, device=device).to(dtype)
-    start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    start, end, step = _start_end_and_step(limits)
     return _ramp(start, step, math.ceil((end - start) / step), dtype, device)
+
+
+@corrects(aten.arange, dtypes=INTEGERS, when=_has_fractions)
+def integer_arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
+    """Eager drops the fractions of the start and the step. In int64 it does so before it counts."""
+    given = _start_end_and_step(limits)
+    whole = [torch.sym_int(limit) for limit in given]
+    start, end, step = whole if dtype == torch.int64 else given
+    count = math.ceil((end - start) / step)
+    return (torch.arange(count, device=device) * whole[2] + whole[0]).to(dtype)
 
 
 @decomposes(aten.linspace.default, dtypes=NOT_FLOAT32)
