@@ -535,3 +535,9 @@ def test_an_integer_range_with_fractional_limits(dtype):
     x = torch.ones(7)
     check_export(function, x)
     check_export(function, x, dynamic_shapes=first_axis_dynamic([x]))
+
+
+def test_log_sigmoid_keeps_its_digits_in_float64():
+    x = torch.tensor([-20.5, -25, -39, -41, -800, 30], dtype=F64)
+    (got,) = tdp.export(Function(F.logsigmoid), (x,), target="onnxruntime-cpu")(x)
+    torch.testing.assert_close(got, F.logsigmoid(x), rtol=1e-13, atol=0)

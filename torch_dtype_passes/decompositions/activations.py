@@ -41,7 +41,9 @@ def softshrink(x: Tensor, limit: float) -> Tensor:
 
 @decomposes(aten.log_sigmoid, dtypes=FLOATS)
 def log_sigmoid(x: Tensor) -> Tensor:
-    return -torch.nn.functional.softplus(-x)  # `log(sigmoid(x))` underflows to -inf.
+    """``log(sigmoid(x))`` underflows to -inf. Past the limit, softplus is its operand."""
+    limit = 40 if x.dtype == torch.float64 else 20
+    return -torch.nn.functional.softplus(-x, threshold=limit)
 
 
 @decomposes(aten.softplus, dtypes=DOUBLE)
