@@ -29,7 +29,9 @@ def data_dependent_symbols(values: Any) -> set[Any]:
 
 
 def bounds(number: Any) -> tuple[float, float]:
-    """The range that export proved for a symbolic number."""
+    """The range that export proved for a symbolic number. A plain one is its own range."""
+    if isinstance(number, int | float):
+        return number, number
     try:
         with TRACING_LOCK:
             proved = number.node.shape_env.bound_sympy(number.node.expr)
@@ -39,4 +41,4 @@ def bounds(number: Any) -> tuple[float, float]:
 
 
 def is_never_negative(number: Any) -> bool:
-    return bool((number if isinstance(number, int | float) else bounds(number)[0]) >= 0)
+    return bounds(number)[0] >= 0

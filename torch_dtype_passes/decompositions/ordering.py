@@ -81,7 +81,7 @@ def _end_of_longest_run(rows: Tensor) -> Tensor:
 def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     values, indices = _picked(x, dim, keepdim, lambda _: k - 1)
     length = x.shape[dim] if x.ndim else 1
-    shortest, longest = (length, length) if isinstance(length, int) else bounds(length)
+    shortest, longest = bounds(length)
     if longest == 1 or not isinstance(k, int) or max(shortest, k) > LONGEST_ROW:
         return values, indices
     selected = selected_index(x.transpose(dim, -1), k - 1, int(min(longest, LONGEST_ROW)))

@@ -28,7 +28,7 @@ from ..rules.rule import Rule
 from ..rules.schemas import aten, grouped_mm_of_transformers, overloads
 from ..rules.table import rules_with
 from .batch_norms import fold_batch_norms
-from .single_sizes import checks_against_one
+from .single_sizes import checks_against_one, drop_checks_against_one
 from .weights import identity_of, like_weight
 
 # Their operands never promote, so only lowering needs a rule for them.
@@ -60,8 +60,7 @@ def prepared(
         with autocast_disabled():
             draft = ProgramDraft(draft.finish().run_decompositions({}))
         if not checks_against_one(exported.graph):  # A retrace brings back those that were dropped.
-            for check in checks_against_one(draft.root.graph):
-                draft.root.graph.erase_node(check)
+            drop_checks_against_one(draft.root.graph)
     open_up(draft)
     if not (had_half := widen(draft)):  # Half weights are exact as they are.
         fold_batch_norms(draft)

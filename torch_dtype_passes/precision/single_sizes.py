@@ -24,6 +24,11 @@ def checks_against_one(graph: fx.Graph) -> list[fx.Node]:
     return [check for check in checks if re.search(r"expression Ne\(.*, 1\) ", check.args[1])]
 
 
+def drop_checks_against_one(graph: fx.Graph) -> None:
+    for check in checks_against_one(graph):
+        graph.erase_node(check)
+
+
 def taking_single_sizes(
     module: torch.nn.Module, program: ExportedProgram, calls: Sequence[Call]
 ) -> ExportedProgram:
@@ -31,8 +36,7 @@ def taking_single_sizes(
     if not checks_against_one(program.graph):
         return program
     draft = ProgramDraft(program)
-    for check in checks_against_one(draft.root.graph):
-        draft.root.graph.erase_node(check)
+    drop_checks_against_one(draft.root.graph)
     relaxed = draft.finish()
     kinds = {str([[n == 1 for n in x.shape] for x in tensors_in(tuple(c))]): c for c in calls}
     return relaxed if all(_agree(module, relaxed, call) for call in kinds.values()) else program
