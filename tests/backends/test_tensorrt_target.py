@@ -111,8 +111,16 @@ def test_a_float64_dropout_builds_as_stocks_does():
 
 
 def test_an_op_over_a_sequence_is_refused():
+    text = """g (float[2] a, float[3] b, int64 i) => (float[?] y) {
+        both = SequenceConstruct(a, b)
+        y = SequenceAt(both, i)
+    }"""
     with pytest.raises(tdp.DtypeError, match="Sequence"):
-        tdp.export(Function(torch.atleast_2d), (randn(2), randn(3)), target="tensorrt")
+        tdp.legalize(parse_graph(text), "tensorrt")
+
+
+def test_an_op_over_a_list_needs_no_sequence():
+    check_builds(torch.atleast_2d, randn(2), randn(3))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from helpers import (
 )
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.backends.strict_runner import StrictRunner
 
 F32, F64, U8, I8, I32 = torch.float32, torch.float64, torch.uint8, torch.int8, torch.int32
 NAN, INF = math.nan, math.inf
@@ -395,6 +396,18 @@ def test_ldexp_does_not_overflow_in_its_power_of_two():
     assert_right(program, half(1024), args)
 
 
+@pytest.mark.skipif(OLDEST_TORCH, reason="Its eager overflows in the power of two.")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, F64])
+def test_ldexp_by_any_integer_is_exact(dtype):
+    limits = torch.finfo(dtype)
+    values = [0, 0.5, -1.7, limits.max, limits.tiny, limits.tiny * limits.eps, torch.inf]
+    x = torch.tensor(values, dtype=dtype).unsqueeze(1)
+    n = torch.cat([torch.arange(-2200, 2200), ints(2**31 + 5, 2**32 + 3, -(2**31) - 1, 2**40)])
+    program = tdp.export(Function(torch.ldexp), (x, n), target="onnxruntime-cpu")
+    assert program(x, n)[0].equal(x.ldexp(n))
+    assert StrictRunner(program.model)(x, n)[0].equal(x.ldexp(n))
+
+
 def test_batched_searchsorted_with_a_sorter():
     rows, values = torch.randn(2, 5), torch.randn(2, 3)
     check_export(
@@ -541,3 +554,18 @@ def test_log_sigmoid_keeps_its_digits_in_float64():
     x = torch.tensor([-20.5, -25, -39, -41, -800, 30], dtype=F64)
     (got,) = tdp.export(Function(F.logsigmoid), (x,), target="onnxruntime-cpu")(x)
     torch.testing.assert_close(got, F.logsigmoid(x), rtol=1e-13, atol=0)
+
+
+def test_giving_several_bfloat16_tensors_a_least_rank():
+    check_export(torch.atleast_3d, *(randn(*s, dtype=torch.bfloat16) for s in ((), (3,), (2, 3))))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, w: F.batch_norm(x, w, w.abs() * 1e-6, w, w),
+        lambda x, w: torch.native_batch_norm(x, None, w, w, w.abs() * 1e-6, False, 0.1, 1e-5)[0],
+    ],
+)
+def test_a_float64_batch_norm_keeps_the_digits_of_its_epsilon(norm):
+    check_export(norm, randn(2, 3, 4, dtype=torch.float64), randn(3, dtype=torch.float64))

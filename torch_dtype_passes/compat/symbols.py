@@ -40,5 +40,10 @@ def bounds(number: Any) -> tuple[float, float]:
         return -math.inf, math.inf
 
 
+def may_be_empty(size: Any) -> bool:
+    """Whether a size is 0, or data can make it so. Export takes other sizes for positive."""
+    return example_size(size) in (0, None) and bounds(size)[0] <= 0
+
+
 def is_never_negative(number: Any) -> bool:
     return bounds(number)[0] >= 0

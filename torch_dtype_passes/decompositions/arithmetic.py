@@ -99,7 +99,19 @@ def addr(x: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> T
 
 @decomposes(aten.ldexp, dtypes=FLOATS)
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    return x * torch.pow(as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0, exponent)
+    two = as_tensor(2.0, x) if x.dtype in NOT_FLOAT32 else 2.0
+    if exponent.is_floating_point():
+        return x * torch.pow(two, exponent)
+    # An integer scales exactly, though its power of two alone may overflow. Three normal factors
+    # span any dtype's range. The largest step comes last, so that only it rounds.
+    longest = -round(math.log2(torch.finfo(x.dtype).tiny))
+    left, steps = exponent.to(torch.int32), []  # Eager wraps it so.
+    for _ in range(3):
+        steps.append(left.clamp(-longest, longest))
+        left = left - steps[-1]
+    for step in reversed(steps):
+        x = x * torch.pow(two, step.to(x.dtype))
+    return x
 
 
 @corrects(aten.ldexp, dtypes=INTEGRAL)  # They stay integers unless the default dtype is float32.

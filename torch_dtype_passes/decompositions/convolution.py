@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import corrects
+from .registry import corrects, is_static
 
 
 def _per_axis(values: Sequence[int], rank: int) -> list[int]:
@@ -42,6 +42,20 @@ def _register_average_pool(op: Any, rank: int) -> None:
 
 _register_average_pool(aten.avg_pool2d.default, 2)
 _register_average_pool(aten.avg_pool3d.default, 3)
+
+
+@corrects(aten.im2col, when=lambda call: is_static(call["self"].shape[0], 0))
+def unfold_no_sample(
+    x: Tensor,
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    """Stock's reshape cannot infer the number of windows from no elements."""
+    axes = zip(x.shape[-2:], kernel, dilation, padding, stride, strict=True)
+    windows = math.prod((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in axes)
+    return x.new_zeros(0, x.shape[1] * math.prod(kernel), windows)
 
 
 def _pads_a_whole_stride(arguments: Any) -> bool:

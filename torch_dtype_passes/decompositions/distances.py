@@ -37,4 +37,5 @@ def pdist(x: Tensor, order: float) -> Tensor:
         return x.new_zeros(0)
     rows = torch.arange(count, device=x.device)
     pairs = true_positions(rows.unsqueeze(1) < rows, count * (count - 1) // 2)
-    return _lengths(x.index_select(0, pairs // count) - x.index_select(0, pairs % count), order)
+    width = torch.sym_max(count, 1)  # onnxruntime refuses a divisor of 0, even for no elements.
+    return _lengths(x.index_select(0, pairs // width) - x.index_select(0, pairs % width), order)

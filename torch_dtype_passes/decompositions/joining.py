@@ -1,12 +1,13 @@
-"""The aliases of `cat`, which stock translates through ONNX sequences that lack bfloat16."""
+"""Ops on a list of tensors, which stock translates through ONNX sequences that lack bfloat16."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..rules.schemas import aten
-from .registry import decomposes
+from .registry import corrects, decomposes
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
@@ -14,6 +15,16 @@ def _with_rank(x: Tensor, rank: int) -> Tensor:
     for dim in (0, 0, 2)[x.ndim : rank]:
         x = x.unsqueeze(dim)
     return x
+
+
+def _register_at_least(op: Any) -> None:
+    @corrects(op.Sequence, dtypes=None)
+    def at_least(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [op.default(x) for x in tensors]
+
+
+for _op in (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d):
+    _register_at_least(_op)
 
 
 @decomposes(aten.hstack)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ..compat.symbols import may_be_empty
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
 from .registry import as_tensor, corrects, decomposes
@@ -87,7 +88,7 @@ def poisson_nll_loss(
 
 def _is_not_one_onnx_op(arguments: Any) -> bool:
     is_soft = arguments["target"].is_floating_point() or arguments.get("label_smoothing", 0) > 0
-    return is_soft or arguments["self"].ndim == 1
+    return is_soft or arguments["self"].ndim == 1 or may_be_empty(arguments["self"].shape[0])
 
 
 @corrects(aten.cross_entropy_loss, dtypes=FLOATS, when=_is_not_one_onnx_op)

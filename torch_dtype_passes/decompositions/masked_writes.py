@@ -46,7 +46,7 @@ def nonzero_static(x: Tensor, *, size: int, fill_value: int) -> Tensor:
         return x.new_full((size, x.ndim), fill_value, dtype=torch.int64)
     positions = true_positions(x.bool(), size)
     rest, coordinates = positions.clamp_min(0), []
-    for length in reversed(x.shape):
+    for length in (torch.sym_max(n, 1) for n in reversed(x.shape)):
         coordinates.append(rest % length)
         rest = rest // length
     return torch.where(positions.unsqueeze(1) < 0, fill_value, torch.stack(coordinates[::-1], 1))

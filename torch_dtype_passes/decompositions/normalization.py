@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.symbols import may_be_empty
 from ..rules.lattice import FLOATS
 from ..rules.schemas import aten
-from .registry import DOUBLE, corrects, decomposes
+from .registry import DOUBLE, along, corrects, decomposes
 
 
 @corrects(aten.rms_norm, dtypes=DOUBLE)
@@ -38,6 +39,12 @@ def layer_norm(x: Tensor, *options: Any) -> Tensor:
     return native_layer_norm(x, *options[:4])[0]
 
 
+def _may_have_no_sample(arguments: Any) -> bool:
+    """Stock's reshapes cannot infer a size then, as for a detector that found nothing."""
+    return may_be_empty(arguments["input"].shape[0])
+
+
+@corrects(aten.group_norm, dtypes=FLOATS, when=_may_have_no_sample)
 @corrects(aten.group_norm, dtypes=DOUBLE)
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool
@@ -45,6 +52,22 @@ def group_norm(
     rows = x.reshape(x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
     channels_last = layer_norm(rows, rows.shape[-1:], None, None, eps).view_as(x).movedim(1, -1)
     return _affine(channels_last, weight, bias).movedim(-1, 1)
+
+
+@corrects(aten._native_batch_norm_legit_no_training, dtypes=DOUBLE)
+def batch_norm_in_inference(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    _momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """BatchNormalization holds its epsilon in float32."""
+    normalized = (x - along(mean, 1, x.ndim)) * along((variance + eps).rsqrt(), 1, x.ndim)
+    affine = (None if vector is None else along(vector, 1, x.ndim) for vector in (weight, bias))
+    return _affine(normalized, *affine), x.new_zeros(0), x.new_zeros(0)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

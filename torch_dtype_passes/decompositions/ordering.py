@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.symbols import bounds
+from ..compat.symbols import bounds, may_be_empty
 from ..rules.schemas import aten
 from .quickselect import LONGEST_ROW, selected_index
 from .registry import along, as_tensor, corrects, is_static
@@ -103,11 +103,14 @@ def _register_median(op: Any, rank_in: Callable[[Tensor], Tensor]) -> None:
 
     @corrects(op.default)
     def median_of_all(x: Tensor) -> Tensor:
-        if not is_static(x.numel(), 0):
-            return median(x.reshape(-1), 0, False)[0]
-        if not x.is_floating_point():
+        flat = x.reshape(-1)
+        if not x.is_floating_point() and is_static(x.numel(), 0):
             raise NotImplementedError("the median of no integers is not defined")
-        return as_tensor(math.nan, x)
+        if not x.is_floating_point() or not may_be_empty(x.numel()):
+            return median(flat, 0, False)[0]
+        ranked = sort(flat, stable=True, dim=0, descending=False)[0]
+        or_nan = torch.cat([ranked, as_tensor(math.nan, x).reshape(1)])
+        return or_nan.gather(0, rank_in(ranked).clamp_min(0)).reshape(())
 
 
 _register_median(aten.median, _middle_or_first_nan)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..rules.schemas import aten
-from .registry import Operand, as_tensor, as_tensors, corrects, decomposes
+from .registry import Operand, as_tensor, as_tensors, corrects, decomposes, is_static
 
 
 @decomposes(aten.isin)
@@ -43,6 +43,8 @@ def bucketize(values: Operand, boundaries: Tensor, **options: Any) -> Tensor:
 @corrects(aten.histc)
 def histc(x: Tensor, bins: int, low: Operand, high: Operand) -> Tensor:
     """Stock takes no integers, and counts in the input's dtype."""
+    if is_static(x.numel(), 0):
+        return x.new_zeros(bins)
     values = x.reshape(-1) if x.is_floating_point() else x.reshape(-1).long()
     if low == high:
         low, high = values.amin(), values.amax()

@@ -15,6 +15,7 @@ from ..compat.trees import tree_leaves
 from ..errors import DtypeError
 from ..fx.nodes import all_nodes, origin_of
 from ..fx.passes.drop_error_checks import drop_error_checks
+from ..fx.passes.guard_empty_means import guard_empty_means
 from ..fx.passes.mend_sizes import mend_sizes
 from ..fx.passes.promote import Policy
 from ..fx.passes.skip_empty_results import skip_empty_results
@@ -64,6 +65,7 @@ def translate(
         draft = ProgramDraft(decomposed(promoted, whole, keeps_names))
     drop_error_checks(draft)
     skip_empty_results(draft, whole)
+    guard_empty_means(draft)
     mend_sizes(draft, through_tensors=True)
     run_passes(draft, policy)
     final = draft.finish()

@@ -55,7 +55,7 @@ _ROWS: list[tuple[Rule, str]] = [
     (Rule(("self", "exponent")), "pow"),
     (Rule(("self", "exponent"), "double"), "float_power"),
     (Rule(_X, "bool_to_long"), "square"),
-    (Rule(_XY, "int_to_float", hazard="overflow", variant=variants.ldexp), "ldexp"),
+    (Rule(_XY, "int_to_float", variant=variants.ldexp), "ldexp"),
     (Rule(("self", "end", "weight"), unrounded=("weight",), variant=variants.lerp), "lerp"),
     (_PLUS_PRODUCT, "addcmul"),
     (replace(_PLUS_PRODUCT, promotion="int_to_float"), "addcdiv"),

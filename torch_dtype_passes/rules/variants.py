@@ -28,11 +28,10 @@ def scaled_term(rule: Rule, arguments: Arguments) -> Rule:
 
 
 def ldexp(rule: Rule, arguments: Arguments) -> Rule:
-    """Eager rounds the power of two to a float exponent's own dtype before it multiplies."""
-    takes_the_default = not arguments["self"].is_floating_point()
-    is_misrecorded = takes_the_default and torch.get_default_dtype() != torch.float32
-    stays_as_given = arguments["other"].is_floating_point() or is_misrecorded
-    return replace(rule, promotion="none", hazard=None) if stays_as_given else rule
+    """Eager takes the power of two in a float exponent's own dtype, and exactly for an integer."""
+    has_a_float = any(arguments[name].is_floating_point() for name in rule.operands)
+    is_misrecorded = torch.get_default_dtype() != torch.float32
+    return replace(rule, promotion="none") if has_a_float or is_misrecorded else rule
 
 
 def cosine_similarity(rule: Rule, arguments: Arguments) -> Rule:

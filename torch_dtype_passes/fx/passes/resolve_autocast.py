@@ -7,6 +7,9 @@
 A capture made inside ``torch.autocast`` has no region. Unless it was ours, that autocast shows only
 in an op whose recorded dtype its operands cannot give.
 
+Export also records wrong dtypes for some norms' statistics. They are corrected in the same walk,
+since each kind of correction can change the operands that the other goes by.
+
 Postcondition: every op gives its recorded dtype with autocast off.
 """
 
