@@ -89,6 +89,14 @@ def test_a_tied_kth_value_has_the_index_of_a_stable_sort_in_a_long_row():
     assert indices.equal(x.argsort(stable=True)[:, 10])
 
 
+def test_only_an_index_in_a_long_row_gets_a_warning(recwarn):
+    x = tied(4, 30)
+    check_export(lambda x: (x.mode(0), x.mode().values), x)
+    assert not any("equal element" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match=r"aten\.mode.* at .*another equal element"):
+        tdp.export(Function(torch.mode), (x,))
+
+
 def test_sorting_what_a_filter_left():
     scores = tied(20)
     check_calls(lambda x: x[x > 0].sort(stable=True, descending=True), scores, scores.clamp_max(0))

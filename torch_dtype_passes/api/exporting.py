@@ -29,10 +29,10 @@ from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
+from .departures import warn_about_departures
 from .diagnostics import Diagnostics
 from .example_call import ExampleCall, warn_about_merged_inputs
 from .fixed_state import noting_assigned_buffers, warn_about_fixed_state
-from .squeezed_axes import warn_about_squeezed_axes
 
 # torch.onnx.export accepts these too, for the TorchScript exporter alone.
 _LEGACY_OPTIONS = frozenset(
@@ -129,7 +129,7 @@ def export(
         names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
         program = exporter(model, optimize=optimize, keeps_names=not names_all)
         warn_about_fixed_state(program, assigned)
-        warn_about_squeezed_axes(model)
+        warn_about_departures(model)
         call.name_interface(program, model)
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
