@@ -11,7 +11,6 @@ from ..onnx.graphs import (
     is_lossless,
     is_op,
     operand,
-    values_read,
 )
 from ..reasons import MENDED_KEY
 
@@ -42,32 +41,6 @@ def sum_exactly(node: ir.Node) -> None:
     if source and is_op(source, "Cast") and is_lossless(operand(source).dtype, DataType.INT32):
         return
     apply_rewrite(node, _sum_in_two_parts)
-
-
-def hide_batch_transposes(matmul: ir.Node) -> None:
-    """A default session crashes on Transpose, Cast, MatMul if it starts to fuse them and cannot.
-
-    That takes a Transpose that moves the first axis behind the batch axes, as after a `batch_first`
-    GRU, and operands of two ranks. For float16, the session adds the Cast itself.
-    """
-    ranks = {None if value.shape is None else len(value.shape) for value in values_read(matmul)}
-    for index in (0, 1) if len(ranks) == 2 or None in ranks else ():
-        value = operand(matmul, index)
-        producer = value.producer()
-        is_cast = producer is not None and is_op(producer, "Cast")
-        transpose = operand(producer).producer() if producer and is_cast else producer
-        if (
-            transpose is None
-            or not is_op(transpose, "Transpose")
-            or not (is_cast or value.dtype == DataType.FLOAT16)
-        ):
-            continue
-        order = list(transpose.attributes.get_ints("perm", ()))
-        if len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)):
-            op = Builder(matmul)
-            same = op("Reshape", value, op.constant([0] * len(order), DataType.INT64))
-            same.shape = value.shape
-            matmul.replace_input_with(index, same)
 
 
 def overflow_to_infinity(cast: ir.Node) -> None:

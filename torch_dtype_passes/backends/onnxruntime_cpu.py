@@ -48,7 +48,6 @@ class OnnxruntimeCpu(Backend):
             **Portable.workarounds,
             "Cast": cpu_workarounds.overflow_to_infinity,
             "DFT": cpu_workarounds.mend_fourier_transform,
-            "MatMul": cpu_workarounds.hide_batch_transposes,
             "Pad": cpu_workarounds.pad_nothing_plainly,
             "ReduceSum": cpu_workarounds.sum_exactly,
             "Sigmoid": cpu_workarounds.keep_sigmoid_tail,

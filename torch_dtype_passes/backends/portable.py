@@ -1,4 +1,4 @@
-"""The target "onnx": all that the schemas allow, but for two forms that onnxruntime fails on."""
+"""The target "onnx": all that the schemas allow, but for the forms that onnxruntime gets wrong."""
 
 from types import MappingProxyType
 
@@ -8,6 +8,7 @@ from ..onnx.backend import Backend
 from ..onnx.building import Builder
 from ..onnx.graphs import DataType, constant_of, operand
 from ..reasons import MENDED_KEY
+from .fusion_guards import FUSION_GUARDS
 
 
 def pad_empty_bools(reduction: ir.Node) -> None:
@@ -49,6 +50,7 @@ def expand_attention_mask(attention: ir.Node) -> None:
 class Portable(Backend):
     workarounds = MappingProxyType(
         {
+            **FUSION_GUARDS,
             "Attention": expand_attention_mask,
             "ReduceMax": pad_empty_bools,
             "ReduceMin": pad_empty_bools,

@@ -40,6 +40,7 @@ from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from .feeds import fed_inputs, fits_a_tensor, fitted, require_tensors
+from .fusion_guards import FUSION_GUARDS
 from .kernel_steps import IS_INNER, SEED
 from .onnxruntime_cpu import OnnxruntimeCpu
 from .portable import Portable
@@ -89,7 +90,9 @@ class StrictRunner:
         self.output_probes = [probes.get(value) for value in model.graph.outputs]
         rounding.write_out_casts(model)
         backend = OnnxruntimeCpu(opset_of(model))
-        Legalize(backend, advise=False, as_is=faulty | backend.left_unrefined(model))(model)
+        unfused = {node for node in model.graph.all_nodes() if is_op(node, *FUSION_GUARDS)}
+        as_is = faulty | unfused | backend.left_unrefined(model)
+        Legalize(backend, advise=False, as_is=as_is)(model)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
+from ..backends.fusion_guards import lacks_a_guard
 from ..backends.target import Target, backend_for
 from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError
@@ -60,6 +61,8 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
             "No op can be blamed, since only the runner could run the graph. Try opmath=True, or "
             "lower_precision with this runner."
         )
+    if not worst.graph_is_off and (remedy := _for_a_missing_guard(checker.model, target)):
+        return remedy
     if not worst.graph_is_off:
         return Remedy(
             "The graph is right as ONNX defines it, and the backend departs from that. Check "
@@ -95,6 +98,12 @@ def _for_a_half_file(found: Findings, target: Target | None) -> Remedy:
 def _name_the_target(target: Target) -> Remedy:
     argument = f"target={target.base!r}" if target == Target(target.base) else "this Target"
     return Remedy(f"Pass {argument} to export or legalize.")
+
+
+def _for_a_missing_guard(model: ir.Model, target: Target | None) -> Remedy | None:
+    if target is None or not target.base.startswith("onnxruntime") or not lacks_a_guard(model):
+        return None
+    return Remedy(f"It has ops that onnxruntime can fuse wrongly. {_name_the_target(target)}")
 
 
 def _by_legalizing(failures: Sequence[Findings], target: Target) -> Remedy | None:

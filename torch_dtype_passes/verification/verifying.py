@@ -12,6 +12,8 @@ import torch
 from torch.export import ExportedProgram
 
 from ..backend_names import TARGETS, target_of_runner
+from ..backends.fusion_guards import lacks_a_guard
+from ..backends.onnxruntime_cpu import OnnxruntimeCpu
 from ..backends.target import Target, as_target, backend_for
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
@@ -104,6 +106,8 @@ def verify(
     )
     require_weights(graph)
     backend = backend_for(target, opset_of(graph)) if target else None
+    if runner is None and isinstance(backend, OnnxruntimeCpu) and lacks_a_guard(graph):
+        runner = backend.name  # The simulation fuses nothing, so only a real session can tell.
     with started(runner) as run_file:
         # A runner knows better than a table whether it loads the graph.
         if rejection := find_rejection(graph, backend if is_named else None):
