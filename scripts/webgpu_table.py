@@ -32,6 +32,20 @@ EXAMPLES = {
     ),
     ("ConvTranspose", "in three dimensions"): ([1, 1, 2, 2, 2], "y = ConvTranspose(x, x)"),
     ("Conv", "in three dimensions"): ([1, 1, 2, 2, 2], "y = Conv(x, x)"),
+    ("Conv", "with groups in three dimensions"): (
+        [2, 1, 2, 2, 2],
+        "a = Concat<axis=1>(x, x) y = Conv<group=2>(a, x)",
+    ),
+    ("Conv", "of 6, 9, 15, ... channels"): ([4, 6, 3, 3], "y = Conv<pads=[1, 1, 1, 1]>(x, x)"),
+    ("Conv", "padded at the end only"): ([4, 4, 3], "y = Conv<pads=[0, 1]>(x, x)"),
+    ("Conv", "with groups of this width"): (
+        [10, 1, 2, 2],
+        "a = Neg(x) b = Concat<axis=1>(x, a) y = Conv<group=2>(b, x)",
+    ),
+    ("ConvTranspose", "with groups of this width"): (
+        [4, 1, 2, 2],
+        "a = Transpose<perm=[1, 0, 2, 3]>(x) y = ConvTranspose<group=2>(a, x)",
+    ),
     ("GridSample", "in three dimensions"): ([1, 2, 2, 2, 3], "y = GridSample(x, x)"),
     ("MaxPool", "with indices"): ([1, 1, 4, 4], "z, y = MaxPool<kernel_shape=[2, 2]>(x)"),
     ("Pad", "that wraps and crops"): ([5], 'y = Pad<mode="wrap">(x, pads)'),
@@ -39,12 +53,14 @@ EXAMPLES = {
         [1, 1, 4, 8],
         'y = Resize<mode="linear", antialias=1>(x, "", halved)',
     ),
+    ("Slice", "that goes backwards from within"): ([5, 5], 'y = Slice(x, pads, ends, "", steps)'),
     ("Where", "of bools that broadcast"): (
         [3, 4],
         "a = Less(x, one) b = Less(halved, one) y = Where(a, b, a)",
     ),
 }
-CONSTANTS = "<float[1] one = {1}, int64[2] pads = {-2, 2}, float[4] halved = {1, 1, 0.5, 0.5}>"
+CONSTANTS = """<float[1] one = {1}, int64[2] pads = {-2, 2}, float[4] halved = {1, 1, 0.5, 0.5},
+    int64[2] ends = {0, 0}, int64[2] steps = {-1, -1}>"""
 
 
 def kernels():

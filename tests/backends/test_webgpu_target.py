@@ -14,6 +14,7 @@ from helpers import (
     Function,
     casts,
     check_export,
+    on_onnxruntime,
     op_types,
     operand_dtypes,
     parse_graph,
@@ -21,6 +22,7 @@ from helpers import (
     relative_error,
 )
 from torch import nn
+from webgpu_forms import END_PADDINGS, MISREAD_CONVOLUTIONS, backward_slice, padded_at_the_end
 
 import torch_dtype_passes as tdp
 from scripts.shader_cases import CASES
@@ -118,6 +120,38 @@ def test_an_op_whose_shader_lacks_a_result_is_left_to_the_cpu():
 
     program = check_export(function, randn(1, 2, 4, 4), target=WEBGPU)
     assert "MaxPool" in [op.onnx_op for op in tdp.explain(program).on_cpu]
+
+
+@pytest.mark.parametrize("form", MISREAD_CONVOLUTIONS)
+def test_a_convolution_that_the_shaders_misread_is_written_otherwise(form):
+    build, shape = MISREAD_CONVOLUTIONS[form]
+    model, args = build().eval().half(), (randn(*shape),)
+    assert tdp.verify(model, check_export(model, *args, target=WEBGPU), args, target=WEBGPU).ok
+    assert not tdp.verify(model, tdp.export(model, args), args, target=WEBGPU).ok
+
+
+@pytest.mark.parametrize("form", END_PADDINGS)
+def test_a_files_padding_at_the_end_is_kept_out_of_its_convolution(form):
+    model, x = padded_at_the_end(form), randn(1, 4, 2, 2).numpy()
+    program = tdp.legalize(model, WEBGPU)
+    assert "Pad" in op_types(program)
+    assert op_types(program)[-2:] == ["Reshape", "Conv"]
+    (got,), (want,) = (on_onnxruntime(m, x=x) for m in (program, model))
+    np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
+
+
+def test_other_convolutions_stay_as_they_are():
+    layers = nn.Conv2d(3, 12, 3), nn.Conv2d(12, 6, 3, groups=3), nn.Conv2d(6, 8, 1)
+    program = tdp.export(nn.Sequential(*layers).eval(), (torch.randn(1, 3, 6, 6),), target=WEBGPU)
+    assert op_types(program) == ["Conv"] * 3
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize(("start", "end"), [(-2, 0), (3, -99), (99, -3), (-99, -99), (1, 4)])
+def test_a_backward_slice_goes_forwards_in_the_flipped_tensor(start, end, dtype):
+    model, x = backward_slice([start, 1], [end, 4], [-2, 1], dtype), randn(6, 5).float().numpy()
+    (got,), (want,) = (on_onnxruntime(m, x=x) for m in (tdp.legalize(model, WEBGPU), model))
+    np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_a_form_that_fails_on_the_shaders_is_refused():

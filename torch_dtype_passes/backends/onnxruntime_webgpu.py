@@ -9,7 +9,7 @@ from ..onnx.backend import Backend, NarrowKernel
 from ..onnx.graphs import DataType, is_op, operand
 from ..onnx.identities import subtract_the_maximum
 from ..onnx.signatures import Binding, Signature
-from . import webgpu_workarounds
+from . import webgpu_convolutions, webgpu_workarounds
 from .kernels import kernel_table
 from .onnxruntime_cpu import TabulatedOnnxruntimeCpu
 from .portable import Portable
@@ -25,12 +25,20 @@ FORMS: Mapping[tuple[str, str], Callable[[ir.Node], bool]] = {
     ("BatchNormalization", "in training"): lambda node: len(node.outputs) > 1,
     ("ConvTranspose", "in three dimensions"): lambda node: _rank(node) > 4,
     ("Conv", "in three dimensions"): lambda node: _rank(node) > 4,
+    ("Conv", "with groups in three dimensions"): lambda node: (
+        _rank(node) > 4 and node.attributes.get_int("group", 1) > 1
+    ),
+    ("Conv", "of 6, 9, 15, ... channels"): webgpu_convolutions.misreads_channels,
+    ("Conv", "padded at the end only"): webgpu_convolutions.overlooks_padding,
+    ("Conv", "with groups of this width"): webgpu_convolutions.mixes_groups,
+    ("ConvTranspose", "with groups of this width"): webgpu_convolutions.mixes_groups,
     ("GridSample", "in three dimensions"): lambda node: _rank(node) > 4,
     ("MaxPool", "with indices"): lambda node: len(node.outputs) > 1,
     ("Pad", "that wraps and crops"): lambda node: (
         node.attributes.get_string("mode") == "wrap" and webgpu_workarounds.has_negative_pads(node)
     ),
     ("Resize", "with antialiasing"): lambda node: bool(node.attributes.get_int("antialias")),
+    ("Slice", "that goes backwards from within"): webgpu_workarounds.reverses_from_within,
     ("Where", "of bools that broadcast"): webgpu_workarounds.broadcasts_bools,
 }
 
@@ -56,9 +64,12 @@ class OnnxruntimeWebGpu(Backend):
             **Portable.workarounds,
             "And": webgpu_workarounds.broadcast_in_int32,
             "BatchNormalization": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
+            "Conv": webgpu_convolutions.mend_convolution,
+            "ConvTranspose": webgpu_convolutions.mend_convolution,
             "Expand": webgpu_workarounds.expand_a_byte_in_int32,
             "MaxPool": webgpu_workarounds.on_the_cpu_if_it_has_more_results,
             "ReduceLogSumExp": subtract_the_maximum,
+            "Slice": webgpu_workarounds.flip_before_slicing,
             "Split": webgpu_workarounds.split_in_stages,
             "Where": webgpu_workarounds.broadcast_in_int32,
         }

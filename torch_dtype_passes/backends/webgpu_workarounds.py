@@ -45,6 +45,40 @@ def expand_a_byte_in_int32(expand: ir.Node) -> None:
         cast_result(expand.outputs[0], DataType.INT32, "target")
 
 
+def _constant_operand(node: ir.Node, index: int) -> list[int] | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    tensor = None if value is None else constant_of(value)
+    return None if tensor is None else tensor.numpy().tolist()
+
+
+def reverses_from_within(node: ir.Node) -> bool:
+    """Going backwards, a Slice is right only if it starts at the last element."""
+    steps = _constant_operand(node, 4) or []
+    starts = _constant_operand(node, 1) or [0] * len(steps)
+    return any(step < 0 and start != -1 for start, step in zip(starts, steps, strict=False))
+
+
+def flip_before_slicing(node: ir.Node) -> None:
+    """In the flipped tensor, the index ``i`` is ``-1 - i``, and the Slice goes forwards."""
+    if not reverses_from_within(node):
+        return
+    op, steps = Builder(node, operand(node, 1).dtype), _constant_operand(node, 4) or []
+    x, signs = operand(node), [-1 if step < 0 else 1 for step in steps]
+    firsts = [min(sign, 0) for sign in signs]
+    beyond = [sign * op.dtype.max for sign in signs]
+    flipped = op("Slice", x, firsts, beyond, node.inputs[3], signs, to_dtype=x.dtype)
+    flipped.shape = x.shape
+    node.replace_input_with(0, flipped)
+    for index in (1, 2):
+        node.replace_input_with(index, op("Add", op("Mul", operand(node, index), signs), firsts))
+    node.replace_input_with(4, op.constant(list(map(abs, steps))))
+    # Going backwards, a start before the first element still takes that one.
+    sizes = op("Shape", x, to_dtype=DataType.INT64)
+    sizes = sizes if sizes.dtype == op.dtype else cast_before(node, sizes, op.dtype, "target")
+    latest = op("Add", op("Gather", sizes, node.inputs[3] or list(range(len(steps)))), firsts)
+    node.replace_input_with(1, op("Min", operand(node, 1), latest))
+
+
 def split_in_stages(split: ir.Node) -> None:
     """Into a few groups of results, and each group again."""
     if len(split.outputs) <= _MOST_RESULTS:
@@ -124,5 +158,4 @@ def on_the_cpu_if_it_has_more_results(node: ir.Node) -> None:
 
 
 def has_negative_pads(pad: ir.Node) -> bool:
-    pads = constant_of(pad.inputs[1]) if len(pad.inputs) > 1 and pad.inputs[1] else None
-    return pads is not None and bool((pads.numpy() < 0).any())
+    return any(amount < 0 for amount in _constant_operand(pad, 1) or ())

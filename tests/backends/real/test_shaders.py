@@ -7,8 +7,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import WEBGPU, Function, assert_same, parse_graph, randn, relative_error
+from helpers import (
+    WEBGPU,
+    Function,
+    assert_same,
+    on_onnxruntime,
+    parse_graph,
+    randn,
+    relative_error,
+)
 from torch import nn
+from webgpu_forms import END_PADDINGS, MISREAD_CONVOLUTIONS, backward_slice, padded_at_the_end
 
 import torch_dtype_passes as tdp
 from scripts.shader_cases import CASES
@@ -60,6 +69,28 @@ def test_a_slice_of_the_sweep(process, case):
 def test_what_the_target_works_around_matches_eager(process, function, x):
     program = tdp.export(Function(function), (x,), target=WEBGPU)
     assert_same(on_shaders(process, program, x), function(x))
+
+
+@pytest.mark.parametrize("form", MISREAD_CONVOLUTIONS)
+def test_a_convolution_that_the_shaders_misread(process, form):
+    build, shape = MISREAD_CONVOLUTIONS[form]
+    model, x = build().eval(), torch.randn(shape)
+    (got,) = on_shaders(process, tdp.export(model, (x,), target=WEBGPU), x)
+    (unmended,) = on_shaders(process, tdp.export(model, (x,)), x)
+    assert relative_error(got, model(x)) < 1e-5 < relative_error(unmended, model(x))
+
+
+@pytest.mark.parametrize("form", END_PADDINGS)
+def test_a_file_that_pads_the_end_only(process, form):
+    model, x = padded_at_the_end(form), randn(1, 4, 2, 2)
+    (got,) = on_shaders(process, tdp.legalize(model, WEBGPU), x)
+    assert relative_error(got, on_onnxruntime(model, x=x.numpy())[0]) < 1e-5
+
+
+def test_a_slice_that_goes_backwards(process):
+    x = torch.randn(6, 5)
+    program = tdp.legalize(backward_slice([-2, 1], [0, 4], [-2, 1]), WEBGPU)
+    assert on_shaders(process, program, x)[0].equal(x[[4, 2], 1:4])
 
 
 @pytest.mark.parametrize("opset", [20, 23])
