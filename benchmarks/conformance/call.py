@@ -20,6 +20,7 @@ class Call:
     kwargs: dict
     is_composite: bool = False  # More than one step of arithmetic, as a layer or a matmul is.
     is_random: bool = False  # Or uninitialized: only its dtypes and shapes can be compared.
+    noise: float = 0.0  # What the roundings of its intermediates can leave where they cancel.
     autocast: tuple | None = None  # The device and the dtype.
     default_dtype: torch.dtype = torch.float32
     resized: "Call | None" = None  # The same call at other sizes, which the export must also run.

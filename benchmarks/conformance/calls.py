@@ -12,6 +12,7 @@ from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils import _pytree as pytree
 
 from .call import FLOATS, HALVES, Call
+from .chains import chain
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS]
 
@@ -57,6 +58,7 @@ def _families(only=""):
         "dynamic": (12, _dynamic, mostly_layers),
         "float64-default": (6, _float64_default, ops),
         "op_db": (0, _sampled, entries),
+        "chains": (0, chain, [None]),
     }
     return {name: family for name, family in families.items() if family[2]}
 

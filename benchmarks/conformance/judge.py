@@ -88,7 +88,7 @@ def _conditioning(call, precise):
 
     Attention, say, is that sensitive to its scores, which the contract keeps in half.
     """
-    spread = [torch.zeros_like(value, dtype=torch.float64) for value in precise]
+    spread = [torch.full_like(value, call.noise, dtype=torch.float64) for value in precise]
     floats = [tensor.dtype for tensor in call.tensors if tensor.dtype in (*HALVES, torch.float32)]
     floats += call.autocast[1:] if call.autocast else ()
     if not floats or not call.is_composite:

@@ -25,6 +25,11 @@ def test_a_sampled_call(index):
     assert outcome == "right" or (may_be_refused and is_refused), f"{call}: {verdict}"
 
 
+@pytest.mark.parametrize("index", range(8))
+def test_a_chain_of_calls(index):
+    assert judge.judge(calls.draw(0, index, "chains"), "export") == ("right", "")
+
+
 def test_the_judge_catches_a_silently_wrong_graph():
     call = Call("mul", torch.mul, (torch.ones(4, dtype=torch.float64), 0.1), {})
     outcomes = [outcome for outcome, _ in judge.evaluate(call).values()]
