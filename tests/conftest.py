@@ -16,6 +16,10 @@ logging.getLogger("torch.onnx").setLevel(logging.ERROR)
 cache_export_setup()
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # Tables of cases draw their inputs when their file is imported.
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

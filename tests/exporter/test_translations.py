@@ -57,6 +57,12 @@ def cross_entropies(x, classes, shares, weight):
     ]
 
 
+def halves_to_quantize():
+    """Every float16 up to saturation. 2.25 / 0.3 is a tie, which has its own test."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    return every[(every.abs() < 60) & (every != 2.25)].repeat(2, 1)
+
+
 def quantizations(x, scales, zeros):
     return (
         QUANTIZED.quantize_per_tensor(x, 0.1, 0, -128, 127, torch.int8),
@@ -160,7 +166,7 @@ BOTH_WAYS = {
 EXPORT_ONLY = {
     "quantizing half": (
         quantizations,
-        randn(2, 256, scale=9),
+        halves_to_quantize(),
         torch.tensor([0.1, 0.0371]),
         ints(0, 1),
     ),
