@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 import re
 import warnings
@@ -34,6 +35,8 @@ RANDOM = re.compile(
 SORTING = ("topk", "sort", "argsort")
 ORDERING = re.compile("argmax|argmin|amax|amin")  # ONNX leaves open what these do with NaN.
 WRITING = re.compile("scatter|put|index_copy")
+# LAPACK can crash the process on a matrix that is not finite.
+SPECTRAL = re.compile(r"eig|svd|lstsq|pinv|matrix_rank|cond|matrix_norm|^(linalg\.)?norm$")
 
 
 @functools.cache
@@ -59,6 +62,7 @@ def _families(only=""):
         "float64-default": (6, _float64_default, ops),
         "op_db": (0, _sampled, entries),
         "chains": (0, chain, [None]),
+        "non-finite": (0, _non_finite, [op for op in ops if not SPECTRAL.search(op.name)]),
     }
     return {name: family for name, family in families.items() if family[2]}
 
@@ -192,6 +196,14 @@ def _dynamic(rng, op):
 def _float64_default(rng, op):
     dtype = rng.choice([torch.float64, torch.float32, torch.int64, torch.int32, torch.bool])
     return replace(_sampled(rng, op, dtype), default_dtype=torch.float64)
+
+
+def _non_finite(rng, op):
+    """One element is infinite or NaN, as a mask or an overflow leaves it."""
+    call = _sampled(rng, op, rng.choice(FLOATS))
+    x = next(tensor for tensor in call.tensors if tensor.is_floating_point())
+    x[tuple(map(rng.randrange, x.shape))] = rng.choice([math.nan, math.inf, -math.inf])
+    return call
 
 
 def _is_comparable(call):

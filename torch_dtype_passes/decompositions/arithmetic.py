@@ -124,6 +124,11 @@ def sgn(x: Tensor) -> Tensor:
     return x.sign()
 
 
+@corrects(aten.heaviside, dtypes=FLOATS)
+def heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
+    return torch.where(x == 0, at_zero, torch.where(x > 0, as_tensor(1, x), 0))  # So NaN gives 0.
+
+
 @decomposes(aten.float_power, dtypes=DOUBLE)
 def float_power(base: Operand, exponent: Operand) -> Tensor:
     return torch.pow(*as_tensors(base, exponent))

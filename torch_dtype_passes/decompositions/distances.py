@@ -1,5 +1,6 @@
 """Distances between all pairs of rows. Memory grows with the pairs times a row's length."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,7 +28,10 @@ def _takes_no_matmul(call: Any) -> bool:
 @corrects(aten._cdist_forward, dtypes=FLOATS)
 @corrects(aten.cdist, dtypes=FLOATS, when=_takes_no_matmul)
 def cdist(a: Tensor, b: Tensor, order: float, _: int | None) -> Tensor:
-    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), order)
+    differences = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if order == math.inf:  # Eager skips a NaN here, though not in `pdist` or a norm.
+        differences = torch.where(differences.isnan(), 0, differences)
+    return _lengths(differences, order)
 
 
 @corrects(aten.pdist, aten._pdist_forward, dtypes=FLOATS)

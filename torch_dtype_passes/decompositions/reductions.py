@@ -78,6 +78,17 @@ def _has_no_onnx_reduction(arguments: Any) -> bool:
     return not is_single_op or _keeps_every_dim(arguments)
 
 
+@corrects(
+    aten.linalg_vector_norm, dtypes=FLOATS, when=lambda call: abs(call.get("ord", 2)) == math.inf
+)
+def infinity_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> Tensor:
+    """It is how models check for NaN, which ONNX's maximum may skip."""
+    if not x.ndim:
+        return x.abs()
+    dims, extreme = _dims(x, dim), torch.amax if order > 0 else torch.amin
+    return torch.where(x.isnan().any(dims, keepdim), math.nan, extreme(x.abs(), dims, keepdim))
+
+
 @corrects(aten.linalg_vector_norm, dtypes={torch.float32}, when=_keeps_every_dim)
 @decomposes(aten.linalg_vector_norm, dtypes=NOT_FLOAT32, when=_has_no_onnx_reduction)
 def vector_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> Tensor:

@@ -95,20 +95,6 @@ for _name in (f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for
     _register_cropping(getattr(aten, _name).default)
 
 
-@corrects(aten.diagonal_scatter)
-def diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    if is_static(diagonal.shape[-1], 0):
-        return x.clone()
-    last = [dim1 % x.ndim, dim2 % x.ndim]
-    order = [dim for dim in range(x.ndim) if dim not in last] + last
-    matrices = x.permute(order)
-    rows, columns = (torch.arange(n, device=x.device) for n in matrices.shape[-2:])
-    by_row = diagonal.index_select(-1, (rows + min(offset, 0)).clamp(0, diagonal.shape[-1] - 1))
-    is_on_it = columns - rows.unsqueeze(-1) == offset
-    result = torch.where(is_on_it, by_row.unsqueeze(-1), matrices)
-    return result.permute([order.index(dim) for dim in range(x.ndim)])
-
-
 @corrects(aten.repeat_interleave.self_int, when=lambda given: type(given["repeats"]) is not int)
 def repeat_interleave(x: Tensor, repeats: int, dim: int | None, **_: Any) -> Tensor:
     """Stock puts a dynamic count on the wrong axis."""

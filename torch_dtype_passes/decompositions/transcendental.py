@@ -86,3 +86,16 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     is_diagonal = y.abs() == x.abs()  # 0 / 0 and inf / inf have no quotient.
     angle = torch.where(is_diagonal, y.abs().sign(), (y / x).abs()).atan()
     return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)
+
+
+# The stock translations of these two turn NaN into a number.
+
+
+@corrects(aten.angle, dtypes=FLOATS)
+def angle(x: Tensor) -> Tensor:
+    return torch.where(x < 0, math.pi, torch.where(x.isnan(), x, 0))
+
+
+@corrects(aten.logit, aten.special_logit, dtypes=FLOATS, when=lambda call: bool(call.get("eps")))
+def logit(x: Tensor, eps: float) -> Tensor:
+    return x.clamp(eps, 1 - eps).logit()

@@ -270,13 +270,14 @@ _ROWS: list[tuple[Rule, str]] = [
         reshape_as flatten.using_ints unflatten.int ravel squeeze unsqueeze expand expand_as
         broadcast_to permute transpose t numpy_T mT movedim moveaxis swapaxes swapdims select slice
         narrow.default split split_with_sizes chunk unbind tensor_split as_strided unfold
-        diagonal flip roll
+        diag diagonal diagonal_copy flip roll
         repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor tril triu pad
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout
         feature_dropout max_pool1d max_pool2d max_pool3d upsample_nearest1d upsample_nearest2d
         upsample_nearest3d""",
     ),
+    (Rule(("A",), work="exact"), "linalg_diagonal"),
     # Drawing random numbers
     (Rule(("std",)), "normal.float_Tensor"),
     (Rule(("mean", "std"), results=("first",)), "normal.Tensor_Tensor"),

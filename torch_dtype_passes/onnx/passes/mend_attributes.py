@@ -1,5 +1,6 @@
-"""Corrects the attributes with which the exporter's nodes are invalid, or are misread."""
+"""Corrects the attributes and defaults with which exported nodes are invalid, or are misread."""
 
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -26,6 +27,16 @@ def _float8_overflows_as_in_eager(node: ir.Node) -> None:
     ):
         clips = torch.tensor(1e9, device="cpu").to(TO_TORCH[target]).float().isfinite()
         node.attributes.add(ir.AttrInt64("saturate", int(clips)))
+
+
+def _open_end_is_infinite(node: ir.Node) -> None:
+    """A bound that is left out is the largest number to ONNX, so an infinity would turn finite."""
+    x, low, high = (*node.inputs, None, None)[:3]
+    dtype = next((v.dtype for v in (*node.outputs, x, low, high) if v and v.dtype), None)
+    if dtype and dtype.is_floating_point() and (low is None) != (high is None):
+        place, bound = (1, -math.inf) if low is None else (2, math.inf)
+        node.resize_inputs(3)
+        node.replace_input_with(place, Builder(node, dtype).constant(bound))
 
 
 def _noise_names_its_dtype(node: ir.Node) -> None:
@@ -84,6 +95,7 @@ _MENDS: dict[str, Callable[[ir.Node], None]] = {
     "RandomNormalLike": _noise_names_its_dtype,
     "RandomUniformLike": _noise_names_its_dtype,
 }
+_AS_IN_EAGER = {"Cast": _float8_overflows_as_in_eager, "Clip": _open_end_is_infinite}
 
 
 class MendAttributes(ir.passes.InPlacePass):
@@ -91,7 +103,7 @@ class MendAttributes(ir.passes.InPlacePass):
 
     def __init__(self, *, as_in_eager: bool = True) -> None:
         super().__init__()
-        self._mends = _MENDS | ({"Cast": _float8_overflows_as_in_eager} if as_in_eager else {})
+        self._mends = _MENDS | (_AS_IN_EAGER if as_in_eager else {})
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False

@@ -24,7 +24,8 @@ _NAMES = {
         _conj_physical view _unsafe_view view_as reshape reshape_as flatten unflatten ravel squeeze
         unsqueeze expand expand_as broadcast_to permute transpose t numpy_T mT movedim moveaxis
         swapaxes swapdims select slice narrow split split_with_sizes chunk unbind tensor_split
-        as_strided unfold diagonal flip roll repeat tile repeat_interleave tril triu pad
+        as_strided unfold diag diagonal diagonal_copy linalg_diagonal
+        flip roll repeat tile repeat_interleave tril triu pad
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout
         feature_dropout upsample_nearest1d upsample_nearest2d upsample_nearest3d index
