@@ -9,8 +9,10 @@ import torch
 import transformers
 from helpers import CPU, Function, assert_right, casts, half, randn
 from torch.onnx import export as imported_before
+from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.errors import InputError
 from torch_dtype_passes.reasons import TARGET_KEY
 
 MODEL, ARGS = Function(lambda x: (x * 1e5).tanh()), (half(1e-5, 2e-5),)
@@ -78,8 +80,16 @@ def test_a_thread_has_the_options_of_its_own_block():
     assert (set(casts(own)), set(casts(without_a_block))) == ({"safety"}, {"opmath"})
 
 
-def test_the_exporter_of_transformers():
-    exporters = pytest.importorskip("transformers.exporters")
+@pytest.fixture
+def exporters():
+    """They register every cache class with torch for good, which later tests would inherit."""
+    yield pytest.importorskip("transformers.exporters")
+    for kind in list(pytree.SUPPORTED_NODES):
+        if transformers.Cache in getattr(kind, "__mro__", ()):
+            pytree._deregister_pytree_node(kind)
+
+
+def test_the_exporter_of_transformers(exporters):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
     config = transformers.LlamaConfig(num_hidden_layers=1, pad_token_id=0, **sizes)
     model, ids = transformers.LlamaForCausalLM(config).half().eval(), torch.randint(3, 32, (1, 5))
@@ -92,3 +102,8 @@ def test_the_exporter_of_transformers():
         assert part.program.metadata_props[TARGET_KEY] == "onnx"
         onnx.checker.check_model(ir.to_proto(part.program), full_check=True)
     torch.testing.assert_close(whole(**inputs).logits, model(**inputs).logits, rtol=0, atol=2e-3)
+
+    with tdp.record_samples(model) as calls:
+        model.generate(ids, max_new_tokens=3)
+    with pytest.raises(InputError, match="cache's class is registered with torch"):
+        tdp.lower_precision(model, torch.float16, calls)

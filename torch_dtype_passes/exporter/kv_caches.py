@@ -20,9 +20,18 @@ def _parts_of(cache: Any) -> dict[str, Any]:
 
 def is_cache(value: Any) -> bool:
     """Not so if the user has taught torch its structure."""
+    return _is_built_like_one(value) and _is_a_leaf(value)
+
+
+def holds_a_registered_cache(tree: Any) -> bool:
+    found = filter(_is_built_like_one, tree_leaves(tree, is_leaf=_is_built_like_one))
+    return not all(map(_is_a_leaf, found))
+
+
+def _is_built_like_one(value: Any) -> bool:
     if len(parts := _parts_of(value)) == 2:
-        return all(map(_has_layers, parts.values())) and _is_a_leaf(value)
-    return _has_layers(value) and _is_a_leaf(value)
+        return all(map(_has_layers, parts.values()))
+    return _has_layers(value)
 
 
 def _has_layers(value: Any) -> bool:

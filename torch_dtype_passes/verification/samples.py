@@ -13,10 +13,15 @@ from torch.export.graph_signature import InputKind
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves, tree_map
 from ..errors import InputError
+from ..exporter.kv_caches import holds_a_registered_cache
 from ..fx.nodes import dtype_of
 from ..rules.lattice import HALVES, name_of
 
 Model = torch.nn.Module | ExportedProgram
+_REGISTERED_CACHE = (
+    "The cache's class is registered with torch, as transformers' exporters leave it, so an empty "
+    "cache and a filled one are different calls. For both in one graph, use a new process"
+)
 
 
 class Call(NamedTuple):
@@ -58,6 +63,8 @@ def read_sample(
             if isinstance(model, torch.nn.Module) or not (problem := _problem_with(model, call)):
                 return call
             problems.append(problem)
+    if problems and holds_a_registered_cache(sample):
+        problems[0] = f"{problems[0].rstrip().rstrip('.')}. {_REGISTERED_CACHE}"
     raise misfit(model, what, problems[0] if problems else f"they are {_described(sample)}")
 
 
