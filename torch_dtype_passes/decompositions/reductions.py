@@ -86,7 +86,9 @@ def infinity_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -
     if not x.ndim:
         return x.abs()
     dims, extreme = _dims(x, dim), torch.amax if order > 0 else torch.amin
-    return torch.where(x.isnan().any(dims, keepdim), math.nan, extreme(x.abs(), dims, keepdim))
+    sizes = x.abs()
+    total = sizes.sum(dims, keepdim)  # NaN only if an element is. TensorRT reduces no bool.
+    return torch.where(total >= 0, extreme(sizes, dims, keepdim), total)
 
 
 @corrects(aten.linalg_vector_norm, dtypes={torch.float32}, when=_keeps_every_dim)
