@@ -105,6 +105,13 @@ def test_the_default_target_builds_too():
     check_builds(lambda x: x**3, ints(2, -5, dtype=torch.int32), target="onnx")
 
 
+def test_what_keeps_an_infinity_or_a_nan_builds_for_the_default_target():
+    def model(x):
+        return x.norm(torch.inf, 1), x.clamp(min=0.5), x.diagonal(1)
+
+    check_builds(model, randn(3, 4), target="onnx")
+
+
 def test_a_float64_dropout_builds_as_stocks_does():
     program = tdp.export(Function(F.dropout), (randn(4, dtype=torch.float64),))
     assert build_error(program.model_proto) is None
