@@ -5,7 +5,6 @@ or that float32 rounds; and for antialiasing with aligned corners.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,7 +129,7 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
     )
     def by_awkward_factors(x: Tensor, _: None, corners: bool, scales: Sequence[float]) -> Tensor:
         """Ten times 0.7 is 7, but a little less in float32. So round up, and cut to size."""
-        size = _scaled_size(x, scales)
+        size = scaled_size(x, scales)
         if corners:  # The sizes alone count then.
             return packet.vec(x, size, corners, None)
         keeps_a_size = any(str(old) == str(new) for old, new in zip(x.shape[2:], size, strict=True))
@@ -143,11 +142,11 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
 
     @corrects(packet.vec, dtypes={torch.uint8})
     def by_factors(x: Tensor, size: Sequence[int] | None, corners: bool, scales: Any) -> Tensor:
-        size = size or _scaled_size(x, scales)
+        size = size or scaled_size(x, scales)
         return to_size(x, size, corners, *(scales or [None] * len(size)))
 
 
-def _scaled_size(x: Tensor, scales: Any) -> list[int]:
+def scaled_size(x: Tensor, scales: Any) -> list[int]:
     return [torch.sym_int(old * scale) for old, scale in zip(x.shape[2:], scales, strict=True)]
 
 
@@ -162,38 +161,3 @@ _register(aten.upsample_trilinear3d)
 _register(aten.upsample_bicubic2d, cubic=True)
 _register(aten._upsample_bilinear2d_aa, antialias=True)
 _register(aten._upsample_bicubic2d_aa, cubic=True, antialias=True)
-
-
-def _picks_other_samples(arguments: Any) -> bool:
-    """Eager multiplies a position by the inverse scale, where Resize divides it by the scale."""
-    if scales := arguments["scale_factors"]:
-        return any(math.log2(scale) % 1 and not float(scale).is_integer() for scale in scales)
-    for old, new in zip(arguments["input"].shape[2:], arguments["output_size"], strict=True):
-        if type(old) is int and type(new) is int and old:
-            positions, old32, new32 = (
-                np.arange(new, dtype=np.float32),
-                np.float32(old),
-                np.float32(new),
-            )
-            if (
-                np.floor(positions * (old32 / new32)) != np.floor(positions / (new32 / old32))
-            ).any():
-                return True
-    return False
-
-
-def _register_nearest(op: Any) -> None:
-    @corrects(op, when=_picks_other_samples)
-    def nearest(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Tensor:
-        for dim, new in enumerate(size or _scaled_size(x, scales), start=2):
-            old = x.shape[dim]
-            if str(old) != str(new):
-                is_doubled = str(new) == str(2 * old)
-                step = 0.5 if is_doubled else 1 / scales[dim - 2] if scales else old / new
-                positions = torch.arange(new, dtype=torch.float32, device=x.device) * step
-                x = x.index_select(dim, positions.long().clamp_max(old - 1))
-        return x.clone()
-
-
-for _packet in (aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d):
-    _register_nearest(_packet.vec)

@@ -275,7 +275,8 @@ _ROWS: list[tuple[Rule, str]] = [
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout
         feature_dropout max_pool1d max_pool2d max_pool3d upsample_nearest1d upsample_nearest2d
-        upsample_nearest3d""",
+        upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+        _upsample_nearest_exact3d""",
     ),
     (Rule(("A",), work="exact"), "linalg_diagonal"),
     # Drawing random numbers

@@ -28,7 +28,8 @@ _NAMES = {
         flip roll repeat tile repeat_interleave tril triu pad
         constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
         replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle im2col dropout
-        feature_dropout upsample_nearest1d upsample_nearest2d upsample_nearest3d index
+        feature_dropout upsample_nearest1d upsample_nearest2d upsample_nearest3d
+        _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d index
         _unsafe_index index_select gather take take_along_dim embedding masked_select""",
     Kind.JOIN: """cat concat concatenate stack hstack vstack dstack row_stack column_stack
         block_diag where fill copy masked_fill masked_scatter index_fill index_copy index_put
