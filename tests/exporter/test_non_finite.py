@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from helpers import check_calls, check_drop_in, check_export, op_types, randn
 
 from benchmarks.conformance import calls, judge
+from benchmarks.conformance.call import FLOATS
 
 NAN, INF = math.nan, math.inf
-FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def with_specials(dtype):

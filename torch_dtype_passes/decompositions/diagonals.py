@@ -9,6 +9,7 @@ from .registry import corrects, is_static
 
 
 def _order_ending_in(dim1: int, dim2: int, ndim: int) -> list[int]:
+    """For `permute`: these also run after the retrace, when `movedim` has no translation."""
     last = [dim1 % ndim, dim2 % ndim]
     return [dim for dim in range(ndim) if dim not in last] + last
 
