@@ -11,6 +11,7 @@ from torch import fx
 from .dispatch import in_place_of_each_op
 from .lookup import private
 from .operators import autocast_disabled
+from .recurrent_shapes import without_unrolling
 from .symbols import example_size
 from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
@@ -23,13 +24,18 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, _FakeTensor)
 
 
+def mode_in(values: Any) -> Any:
+    """The fake mode of the first fake tensor, or None."""
+    return next((value.fake_mode for value in tree_leaves(values) if is_fake(value)), None)
+
+
 @contextlib.contextmanager
 def fake_mode_of(values: Any) -> Iterator[None]:
     """Enters the fake mode of ``values``, and adds no guard to its shared shape environment."""
     with TRACING_LOCK, contextlib.ExitStack() as stack:
-        mode = next((v.fake_mode for v in tree_leaves(values) if is_fake(v)), None)
-        if mode is not None:
+        if (mode := mode_in(values)) is not None:
             stack.enter_context(mode)
+            stack.enter_context(without_unrolling(mode))
             if mode.shape_env is not None:
                 stack.enter_context(mode.shape_env.suppress_guards())
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())

@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
+from .programs import run_decompositions
+from .recurrent_shapes import forgetting_recurrent_kernels
 from .trees import tree_leaves, tree_map
 
 _EXPORTER = "torch.onnx._internal.exporter"
@@ -110,7 +112,8 @@ def capture(
     flagged = private(f"{_EXPORTER}._flags", "set_onnx_exporting_flag")
     errors = []
     for strategy in private(f"{_EXPORTER}._capture_strategies", "CAPTURE_STRATEGIES"):
-        result = flagged(strategy(verbose=verbose))(model, args, kwargs, dynamic_shapes=shapes)
+        with forgetting_recurrent_kernels():
+            result = flagged(strategy(verbose=verbose))(model, args, kwargs, dynamic_shapes=shapes)
         if result.success:
             return result.exported_program
         errors.append(result.exception)
@@ -148,7 +151,7 @@ def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> E
     if torch.__version__ < "2.10":
         program._example_inputs = None
     with config(backed_size_oblivious=True):
-        decomposed = program.run_decompositions(table)
+        decomposed = run_decompositions(program, table)
     program._example_inputs = decomposed._example_inputs = examples
     return decomposed
 

@@ -5,10 +5,19 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from .fakes import mode_in
+from .recurrent_shapes import without_unrolling
+
 
 def copy_guards(source: ExportedProgram, destination: ExportedProgram) -> None:
     """Keeps the input checks of a loaded program, which its shape environment no longer has."""
     destination._guards_code = list(source._guards_code)
+
+
+def run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
+    """The program's method of that name, which would fix the length of a recurrent layer."""
+    with without_unrolling(mode_in([node.meta.get("val") for node in program.graph.nodes])):
+        return program.run_decompositions(table)
 
 
 def flat_inputs(

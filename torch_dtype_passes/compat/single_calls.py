@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from .fakes import is_fake, refusals_unlogged
+from .fakes import mode_in, refusals_unlogged
 from .lookup import private
-from .trees import tree_leaves
+from .recurrent_shapes import without_unrolling
 
 _PROGRAMS, _FUNCTIONAL = "torch.export.exported_program", "torch._subclasses.functional_tensor"
 
@@ -23,7 +23,7 @@ def tracing_single_calls(
     table: Mapping[Any, Callable[..., Any]], values: Any
 ) -> Iterator[Callable[..., fx.Graph]]:
     """Gives a tracer for `Expander`, which works in the fake mode of ``values``."""
-    mode = next((value.fake_mode for value in tree_leaves(values) if is_fake(value)), None)
+    mode = mode_in(values)
     if mode is None or mode.shape_env is None:
         raise NeedsWholeProgram("it has no fake tensor")
     split = private(_PROGRAMS, "_split_decomp_table_to_cia_and_python_decomp")
@@ -48,6 +48,7 @@ def tracing_single_calls(
         private("torch.export._trace", "_ignore_backend_decomps")(),
         private(_PROGRAMS, "_override_composite_implicit_decomp")(composite),
         refusals_unlogged(),
+        without_unrolling(mode),
     ):
         yield trace
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.recurrent_shapes import whole_lstm
 from ..rules.schemas import aten
 from .registry import corrects
 
@@ -25,7 +26,7 @@ def _one_direction(
     x = torch.cat([x, aten.constant_pad_nd(state, [0, 0, 0, 0, 0, x.shape[0] - 1])], -1)
     plain = [torch.cat([of_input, of_state], 1), of_state @ projection, *biases]
     options = bool(biases), 1, 0.0, False, False, False
-    wide, _, cell = aten.lstm.input(x, [torch.zeros_like(cell), cell], plain, *options)
+    wide, _, cell = whole_lstm(x, [torch.zeros_like(cell), cell], plain, *options)
     return torch.nn.functional.linear(wide, projection), cell
 
 
@@ -42,8 +43,6 @@ def projected_lstm(
     batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, each = x.transpose(0, 1) if batch_first else x, 5 if has_biases else 3
-    if type(x.shape[0]) is not int:
-        raise NotImplementedError("with proj_size its length must be static", "Pad the sequence")
     states: list[Tensor] = []
     cells = []
     for layer in range(layers):

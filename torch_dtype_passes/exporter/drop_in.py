@@ -1,13 +1,17 @@
 """`promote_types`: a program made ready for plain ``torch.onnx.export``."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from ..compat.operators import OpOverload
+from ..compat.recurrent_shapes import RECURRENT_LAYERS
 from ..compat.tracing_lock import graph_work
-from ..fx.nodes import require_program
+from ..fx.nodes import all_nodes, arguments_of, origin_of, require_program, values_of
 from ..fx.passes.promote import Policy
 from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
 from ..rules.opmath import Opmath
@@ -42,4 +46,17 @@ def promote_types(
         promoted = draft.finish()
     policy.selection.warn_about_unmatched()
     warn_about_ambient_autocast(promoted.graph_module)
+    if node := next(filter(_has_a_dynamic_length, all_nodes(promoted.graph_module)), None):
+        warnings.warn(
+            f"{origin_of(node)}: plain torch.onnx.export fixes the length of its output at the "
+            "example's. For a dynamic length, use torch_dtype_passes.export.",
+            stacklevel=2,
+        )
     return promoted
+
+
+def _has_a_dynamic_length(node: fx.Node) -> bool:
+    if node.target not in RECURRENT_LAYERS:
+        return False
+    arguments = values_of(arguments_of(node))
+    return isinstance(arguments["input"].shape[int(arguments["batch_first"])], torch.SymInt)

@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from ..compat.operators import ASSERT_METADATA, autocast_disabled
+from ..compat.programs import run_decompositions
 from ..compat.trees import tree_leaves, tree_map
 from ..decompositions.registry import decompositions_with
 from ..fx.grad_regions import dissolve_grad_regions
@@ -58,7 +59,7 @@ def prepared(
     remove_simple_writes(draft)
     if draft.has_mutation:
         with autocast_disabled():
-            draft = ProgramDraft(draft.finish().run_decompositions({}))
+            draft = ProgramDraft(run_decompositions(draft.finish(), {}))
         if not checks_against_one(exported.graph):  # A retrace brings back those that were dropped.
             drop_checks_against_one(draft.root.graph)
     open_up(draft)
