@@ -1,5 +1,6 @@
 """Where in the user's code an op came from."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -38,6 +39,12 @@ def _is_in_torch(file: str) -> bool:
         folder + os.sep for folder in (_TORCH and _TORCH.submodule_search_locations) or ()
     )
     return file.startswith(folders) or bool(_INSTALLED_TORCH.search(file))
+
+
+@functools.cache
+def is_in_a_library(file: str) -> bool:
+    """In torch or in this package, and so not the user's to change."""
+    return _is_in_torch(file) or file.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def source_line(stack_trace: str | None) -> str:

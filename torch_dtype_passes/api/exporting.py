@@ -20,6 +20,7 @@ from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
 from ..exporter.saving import save
 from ..fx.autocast import note_current_state
+from ..fx.size_warnings import warn_about_guards
 from ..onnx.advice import log_long_half_sums
 from ..onnx.external_weights import require_weights
 from ..onnx.graphs import opset_of
@@ -109,6 +110,7 @@ def export(
         is_readable = False
         if isinstance(model, ExportedProgram):
             warn_about_merged_inputs(model)
+            warn_about_guards(model)
             is_readable = bool((record := lowering_record_of(model)) and record.readable_names)
         else:
             assert isinstance(model, torch.nn.Module)

@@ -14,9 +14,18 @@ def copy_guards(source: ExportedProgram, destination: ExportedProgram) -> None:
     destination._guards_code = list(source._guards_code)
 
 
+def _fake_mode(program: ExportedProgram) -> Any:
+    return mode_in([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+
+
+def shape_env_of(program: ExportedProgram) -> Any:
+    """What torch knows about the program's dynamic sizes, or None."""
+    return getattr(_fake_mode(program), "shape_env", None)
+
+
 def run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
     """The program's method of that name, which would fix the length of a recurrent layer."""
-    with without_unrolling(mode_in([node.meta.get("val") for node in program.graph.nodes])):
+    with without_unrolling(_fake_mode(program)):
         return program.run_decompositions(table)
 
 

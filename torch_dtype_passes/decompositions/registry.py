@@ -33,6 +33,7 @@ class Decomposition:
     rounds_each_step: bool = False
     # It only stands in for a wrong or missing translation, so only the ways to ONNX apply it.
     for_onnx: bool = False
+    is_custom: bool = False
 
     @property
     def covers_floats(self) -> bool:
@@ -116,7 +117,7 @@ def decompositions_with(
                 "decompositions= maps ops such as torch.ops.mylib.op.default to functions; "
                 f"got {key!r}: {function!r}."
             )
-        table.update(dict.fromkeys(overloads(key), (Decomposition(function),)))
+        table.update(dict.fromkeys(overloads(key), (Decomposition(function, is_custom=True),)))
     return table
 
 

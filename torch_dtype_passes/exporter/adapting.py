@@ -10,7 +10,10 @@ from torch.export import ExportedProgram
 
 from ..compat import onnx_exporter
 from ..compat.modules import share_members
+from ..compat.programs import shape_env_of
+from ..compat.size_assumptions import noting_size_assumptions
 from ..compat.trees import tree_map
+from ..fx.size_warnings import warn_about_size_assumptions
 from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
 
 
@@ -112,8 +115,13 @@ def capture(
 ) -> tuple[torch.nn.Module, ExportedProgram]:
     """The module that was captured, and its program. Only a capture shows a cache in a result."""
     try:
-        return module, onnx_exporter.capture(module, args, kwargs, shapes, verbose)
+        with noting_size_assumptions() as assumptions:
+            program = onnx_exporter.capture(module, args, kwargs, shapes, verbose)
     except Exception as error:
         if has_plain_caches(module) or "Cache" not in str(error):
             raise
+    else:
+        env = shape_env_of(program)  # Each attempt at a capture has its own.
+        warn_about_size_assumptions(a for a in assumptions if a.shape_env is env)
+        return module, program
     return capture(_PlainCaches(module, {}), args, kwargs, shapes, verbose)

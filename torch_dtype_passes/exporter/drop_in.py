@@ -14,6 +14,7 @@ from ..compat.tracing_lock import graph_work
 from ..fx.nodes import all_nodes, arguments_of, origin_of, require_program, values_of
 from ..fx.passes.promote import Policy
 from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
+from ..fx.size_warnings import warn_about_guards
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from .stock_guards import guard_against_stock_exporter
@@ -41,6 +42,7 @@ def promote_types(
     require_program(exported, "promote_types")
     policy = Policy.of(opmath, rules, decompositions)
     with graph_work():
+        warn_about_guards(exported)
         draft = promoted_draft(exported, policy)
         guard_against_stock_exporter(draft)
         promoted = draft.finish()

@@ -63,6 +63,7 @@ from ..nodes import (
     values_of,
 )
 from ..rewriter import Rewriter
+from ..size_warnings import warning_about_sizes
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 _USUAL_REMEDY = "Write it with other ops or dtypes"
@@ -266,10 +267,11 @@ class _Promoter:
 
     def _decompose(self, node: fx.Node, op: OpOverload, decomposition: Decomposition) -> None:
         self.expanding.append(decomposition)
+        function: Any = functools.partial(decomposition, op)
+        if decomposition.is_custom:
+            function = warning_about_sizes()(function)
         try:
-            result = self._expand(
-                node, op, functools.partial(decomposition, op), arguments_of(node)
-            )
+            result = self._expand(node, op, function, arguments_of(node))
         except NotImplementedError as error:
             cause, remedy = error.args if len(error.args) == 2 else (error, _USUAL_REMEDY)
             raise DtypeError.at(origin_of(node), str(cause), str(remedy)) from error

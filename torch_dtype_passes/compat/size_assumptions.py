@@ -1,0 +1,98 @@
+"""What a trace took from the example's sizes, though they are dynamic."""
+
+import contextlib
+import inspect
+import threading
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+
+from ..origin import is_in_a_library
+from .lookup import private
+from .tracing_lock import TRACING_LOCK
+
+# Not 0 or 1: much code takes a shortcut there, which gives the same answer.
+_SIZES_TO_TRY = (*range(2, 66), *(2**power + 1 for power in range(7, 21)))
+
+
+@dataclass(frozen=True)
+class SizeAssumption:
+    """A claim about sizes, and the file and line that rely on it, if they are known."""
+
+    shape_env: Any
+    claim: Any
+    place: tuple[str, int] | None
+    is_branch: bool = True  # Or else a size became a number, and stays that for the whole trace.
+
+    def counterexample(self) -> tuple[int, int] | None:
+        """A size at the example, and one near it at which the claim is false."""
+        env, claim = self.shape_env, self.claim
+        known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+        if not claim.free_symbols <= known.keys() or _says_longer_than_one(claim):
+            return None
+        example = {symbol: known[symbol] for symbol in sorted(claim.free_symbols, key=str)}
+        for symbol, size in example.items():
+            sizes = {*_SIZES_TO_TRY, *range(max(size - 32, 2), size + 33)}
+            for other in sorted(sizes, key=lambda other: (abs(other - int(size)), other)):
+                with contextlib.suppress(ZeroDivisionError, AssertionError):  # No such tensor.
+                    if claim.xreplace({**example, symbol: sympy.Integer(other)}) is sympy.false:
+                        return int(size), other
+        return None
+
+
+def _says_longer_than_one(claim: Any) -> bool:
+    """A length that is computed from a size can be 1 where that size is not."""
+    is_above_one = isinstance(claim, sympy.Gt | sympy.Ne) and claim.rhs == 1
+    return is_above_one and "Mod(" not in str(claim)
+
+
+@contextlib.contextmanager
+def noting_size_assumptions() -> Iterator[list[SizeAssumption]]:
+    """Lists where this thread turns a dynamic size into a number, or branches on one.
+
+    An op's own branches are left out: they pick a fast path, or check what eager checks too.
+    """
+    shape_envs = private("torch.fx.experimental.symbolic_shapes", "ShapeEnv")
+    # `bool(size > 4)` passes through these on its way here.
+    messengers = {__file__, torch.__file__, private("torch.fx.experimental.sym_node", "__file__")}
+    noted: list[SizeAssumption] = []
+    thread = threading.get_ident()
+
+    def evaluate(env: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        question, is_branch = node.expr, node.pytype is bool
+        asker = next(file for file, _ in _stack() if file not in messengers)
+        is_ignored = threading.get_ident() != thread or (is_branch and is_in_a_library(asker))
+        is_open = not is_ignored and env._maybe_evaluate_static(question) is None
+        answer = usual(env, node, *args, **kwargs)
+        if is_open:
+            claim = (question if answer else ~question) if is_branch else sympy.Eq(question, answer)
+            place = next((place for place in _stack() if not is_in_a_library(place[0])), None)
+            noted.append(SizeAssumption(env, claim, place, is_branch))
+        return answer
+
+    with TRACING_LOCK:
+        usual = shape_envs.evaluate_sym_node
+        with mock.patch.object(shape_envs, "evaluate_sym_node", evaluate):
+            yield noted
+
+
+def _stack() -> Iterator[tuple[str, int]]:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        yield frame.f_code.co_filename, line
+
+
+def guarded_size_assumptions(shape_env: Any) -> Iterator[SizeAssumption]:
+    """Those of a program that the user captured, as far as its guards still tell."""
+    for guard in getattr(shape_env, "guards", ()):
+        frame = guard.sloc.framework_loc
+        # A size that became a number is static in such a program.
+        if isinstance(frame, traceback.FrameSummary) and shape_env.replace(guard.expr).free_symbols:
+            if not is_in_a_library(frame.filename):
+                yield SizeAssumption(shape_env, guard.expr, (frame.filename, frame.lineno or 0))
+            elif frame.name == "split":
+                yield SizeAssumption(shape_env, guard.expr, None)
