@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
+from torch_dtype_passes.exporter.adapting import capture
+
 from . import cuda_autocast
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -24,6 +26,7 @@ class Call:
     autocast: tuple | None = None  # The device and the dtype.
     default_dtype: torch.dtype = torch.float32
     resized: "Call | None" = None  # The same call at other sizes, which the export must also run.
+    as_module: bool = False  # Captured as `export` captures a module, so a size of 1 stays dynamic.
 
     @property
     def tensors(self):
@@ -83,6 +86,8 @@ class Call:
             ]
             shapes = (tuple(axes),)
         inputs = cuda_autocast.fakes(self.tensors) if self.is_on_cuda else self.copies()
+        if self.as_module:
+            return capture(_Module(self).eval(), inputs, {}, shapes)[1]
         return torch.export.export(_Module(self).eval(), inputs, dynamic_shapes=shapes)
 
     def __str__(self):
@@ -102,7 +107,7 @@ class Call:
 class _Module(torch.nn.Module):
     def __init__(self, call):
         super().__init__()
-        self.call = call
+        self.call, self.function = call, call.function  # A layer's weights become parameters.
 
     def forward(self, *tensors):
         return self.call(*tensors)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 from torch.testing._internal import common_methods_invocations as opinfo
+from torch.testing._internal.common_modules import module_db
 from torch.utils import _pytree as pytree
 
 from .call import FLOATS, HALVES, Call
@@ -31,6 +32,7 @@ RANDOM = re.compile(
     |multinomial|uniform|cauchy|exponential|geometric|empty|lowrank|resize_""",
     re.VERBOSE,
 )
+RANDOM_LAYERS = "Dropout|Fractional|RReLU|Unpool"
 # Equal values may come in any order, and a repeated index may be written in any order.
 SORTING = ("topk", "sort", "argsort")
 ORDERING = re.compile("argmax|argmin|amax|amin")  # ONNX leaves open what these do with NaN.
@@ -51,6 +53,11 @@ def _families(only=""):
     ]
     # Layers count three times: they are what autocast lists, and what models are made of.
     mostly_layers = ops + 2 * [op for op in ops if op.name.startswith("nn.functional.")]
+    layers = [
+        info
+        for info in module_db
+        if re.search(only, info.name) and not re.search(RANDOM_LAYERS, info.name)
+    ]
     families = {
         "binary": (14, _binary, [op for op in ops if isinstance(op, opinfo.BinaryUfuncInfo)]),
         "n-ary": (5, _n_ary, [op for op in ops if op.name in N_ARY]),
@@ -61,6 +68,8 @@ def _families(only=""):
         "dynamic": (12, _dynamic, mostly_layers),
         "float64-default": (6, _float64_default, ops),
         "op_db": (0, _sampled, entries),
+        "size-one": (0, _from_size_one, ops),
+        "layers": (0, _layer, layers),
         "chains": (0, chain, [None]),
         "non-finite": (0, _non_finite, [op for op in ops if not SPECTRAL.search(op.name)]),
     }
@@ -174,9 +183,18 @@ def _under_autocast(rng, op, device):
 def _dynamic(rng, op):
     """Every axis of one size is dynamic, and is run at another size too."""
     call = _sampled(rng, op)
+    call = replace(call, resized=_resized(rng, call))
+    # The captured program itself must hold at the other size, or no exporter could.
+    program, other = call.capture().module(), call.resized
+    torch.testing.assert_close(program(*other.copies()), other.eager(), equal_nan=True)
+    return call
+
+
+def _resized(rng, call, only_to_one=False):
     size = rng.choice([n for tensor in call.tensors for n in tensor.shape if n > 1])
-    others = [1, size - 1] if WRITING.search(op.name) else [1, size - 1, size + 1, 2 * size + 1]
-    picks = (torch.arange(rng.choice(others)) % size).sort().values  # Sorted operands stay so.
+    others = [1, size - 1] if WRITING.search(call.name) else [1, size - 1, size + 1, 2 * size + 1]
+    length = 1 if only_to_one else rng.choice(others)
+    picks = (torch.arange(length) % size).sort().values  # Sorted operands stay so.
 
     def resized(tensor):
         for axis in (axis for axis, n in enumerate(tensor.shape) if n == size):
@@ -186,10 +204,30 @@ def _dynamic(rng, op):
     other = call.with_tensors(map(resized, call.tensors))
     if other.kwargs.get("sorter") is not None:  # Resized, it would no longer sort anything.
         other.kwargs["sorter"] = other.args[0].argsort()
-    call = replace(call, resized=other)
-    # The captured program itself must hold at the other size, or no exporter could.
-    program = call.capture().module()
-    torch.testing.assert_close(program(*other.copies()), other.eager(), equal_nan=True)
+    return other
+
+
+def _from_size_one(rng, op):
+    """The example has size 1 on its dynamic axes, as a batch of one has."""
+    call = _sampled(rng, op)
+    return _as_module(_resized(rng, call, only_to_one=True), call)
+
+
+def _layer(rng, info):
+    """One of ModuleInfo's own samples, with a dynamic axis."""
+    dtype = rng.choice([torch.float32, *HALVES])
+    sample = rng.choice(info.module_inputs_func(info, "cpu", dtype, False, training=False))
+    built, given = sample.constructor_input, sample.forward_input
+    layer = info.module_cls(*built.args, **built.kwargs).to(dtype).eval().requires_grad_(False)
+    call = Call(" ".join(repr(layer).split()), layer, given.args, given.kwargs, is_composite=True)
+    return _as_module(*rng.sample([call, _resized(rng, call)], 2))
+
+
+def _as_module(example, other):
+    """Raises if `export` would warn that the capture does not hold at every size."""
+    call = replace(example, resized=other, as_module=True)
+    warnings.filterwarnings("error", "(?s).* (traced with a dynamic size|traced a shortcut)")
+    call.capture()
     return call
 
 
@@ -234,7 +272,7 @@ def draw(seed, index, family=None, only=""):
         choices = list(families.values())
         _, build, ops = rng.choices(choices, [weight for weight, _, _ in choices])[0]
         op = rng.choice(ops)
-    while True:
+    for _ in range(100):
         for _ in range(8):
             torch.manual_seed(rng.getrandbits(32))
             random.seed(rng.getrandbits(32))  # Some of OpInfo's samples draw from it.
@@ -245,3 +283,4 @@ def draw(seed, index, family=None, only=""):
                 if _is_comparable(call):
                     return call
         op = rng.choice(ops)
+    raise ValueError("One family has no call of these ops that eager takes. Choose with --family.")

@@ -52,7 +52,7 @@ def messages(call, *args, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = call(*args, **options)
-    return result, [str(w.message) for w in caught if "was traced with" in str(w.message)]
+    return result, [str(w.message) for w in caught if " traced " in str(w.message)]
 
 
 @pytest.mark.parametrize("function", [by_length, branching, by_parity, looping, last_chunk])
@@ -112,3 +112,13 @@ def test_a_users_decomposition(function, count):
     usual = ShapeEnv.evaluate_sym_node
     assert len(messages(tdp.export, program, decompositions=table)[1]) == count
     assert ShapeEnv.evaluate_sym_node is usual
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 1), (2, 0)])
+def test_a_shortcut_for_a_batch_of_one_and_its_remedy(rows, count):
+    def function(x):
+        return x.sum_to_size(1, 2) + 1
+
+    program, found = messages(tdp.export, Function(function), (X[:rows],), dynamic_shapes=AUTO)
+    assert [message[:19] for message in found] == ["Axis 0 of the input"] * count
+    assert (program(X)[0].shape == function(X).shape) == (not found)

@@ -12,7 +12,7 @@ from .dispatch import in_place_of_each_op
 from .lookup import private
 from .operators import autocast_disabled
 from .recurrent_shapes import without_unrolling
-from .symbols import example_size
+from .symbols import example_size, no_shortcuts_for_size_one
 from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
 
@@ -37,6 +37,7 @@ def fake_mode_of(values: Any) -> Iterator[None]:
             stack.enter_context(mode)
             stack.enter_context(without_unrolling(mode))
             if mode.shape_env is not None:
+                stack.enter_context(no_shortcuts_for_size_one())
                 stack.enter_context(mode.shape_env.suppress_guards())
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield

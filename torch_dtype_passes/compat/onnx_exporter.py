@@ -145,13 +145,11 @@ def onnx_decompositions(whole: Collection[Any]) -> dict[Any, Callable[..., Any]]
 
 def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     """Runs the whole program on fake tensors, to decompose it and make it functional."""
-    config = private("torch.fx.experimental._config", "patch")
     examples = program.example_inputs
     # From examples, torch 2.9 builds checks that crash for `forward(*args)`.
     if torch.__version__ < "2.10":
         program._example_inputs = None
-    with config(backed_size_oblivious=True):
-        decomposed = run_decompositions(program, table)
+    decomposed = run_decompositions(program, table)
     program._example_inputs = decomposed._example_inputs = examples
     return decomposed
 

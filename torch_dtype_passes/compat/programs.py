@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 
 from .fakes import mode_in
 from .recurrent_shapes import without_unrolling
+from .symbols import no_shortcuts_for_size_one
 
 
 def copy_guards(source: ExportedProgram, destination: ExportedProgram) -> None:
@@ -24,8 +25,8 @@ def shape_env_of(program: ExportedProgram) -> Any:
 
 
 def run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
-    """The program's method of that name, which would fix the length of a recurrent layer."""
-    with without_unrolling(_fake_mode(program)):
+    """The program's method of that name, with every dynamic size kept dynamic."""
+    with no_shortcuts_for_size_one(), without_unrolling(_fake_mode(program)):
         return program.run_decompositions(table)
 
 

@@ -10,6 +10,7 @@ from torch import fx
 from .fakes import mode_in, refusals_unlogged
 from .lookup import private
 from .recurrent_shapes import without_unrolling
+from .symbols import no_shortcuts_for_size_one
 
 _PROGRAMS, _FUNCTIONAL = "torch.export.exported_program", "torch._subclasses.functional_tensor"
 
@@ -44,7 +45,7 @@ def tracing_single_calls(
         return graph
 
     with (
-        private("torch.fx.experimental._config", "patch")(backed_size_oblivious=True),
+        no_shortcuts_for_size_one(),
         private("torch.export._trace", "_ignore_backend_decomps")(),
         private(_PROGRAMS, "_override_composite_implicit_decomp")(composite),
         refusals_unlogged(),

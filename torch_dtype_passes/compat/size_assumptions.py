@@ -14,6 +14,7 @@ import torch
 
 from ..origin import is_in_a_library
 from .lookup import private
+from .symbols import bounds, example_size
 from .tracing_lock import TRACING_LOCK
 
 # Not 0 or 1: much code takes a shortcut there, which gives the same answer.
@@ -96,3 +97,15 @@ def guarded_size_assumptions(shape_env: Any) -> Iterator[SizeAssumption]:
                 yield SizeAssumption(shape_env, guard.expr, (frame.filename, frame.lineno or 0))
             elif frame.name == "split":
                 yield SizeAssumption(shape_env, guard.expr, None)
+
+
+def is_held_at_one(size: Any) -> bool:
+    """Whether a dynamic size is 1 in the example, and the trace went a way that needs it to be."""
+    if not isinstance(size, torch.SymInt) or example_size(size) != 1:
+        return False
+    symbol, env = size.node.expr, size.node.shape_env
+    claims = (check.expr for checks in env.deferred_runtime_asserts.values() for check in checks)
+    return bounds(size)[1] == 1 or any(
+        claim.free_symbols == {symbol} and claim.xreplace({symbol: sympy.Integer(2)}) is sympy.false
+        for claim in claims
+    )

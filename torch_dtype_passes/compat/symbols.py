@@ -10,6 +10,11 @@ from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
 
 
+def no_shortcuts_for_size_one() -> Any:
+    """Inside, a dynamic size that is 1 in the example does not broadcast or vanish as a 1 would."""
+    return private("torch.fx.experimental._config", "patch")(backed_size_oblivious=True)
+
+
 def expression(number: Any) -> Any:
     """A hashable stand-in for a number that may be symbolic."""
     symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.symbols import example_size
 from ..rules.lattice import FLOATS, HALVES
 from ..rules.schemas import aten
 from .registry import NOT_FLOAT32, corrects, decomposes
@@ -33,10 +34,19 @@ def var_mean(
         deviation = deviation - mean(deviation, keepdim=True)
     variance = mean(deviation * deviation, keepdim)
     if correction:
-        count = math.prod(x.shape[d] for d in dims)
-        is_degenerate = isinstance(count, int) and count <= correction
-        variance = variance * (math.inf if is_degenerate else count / (count - correction))
+        variance = variance * _bessel_factor(math.prod(x.shape[d] for d in dims), correction, x)
     return variance, mean(x, keepdim)
+
+
+def _bessel_factor(count: int, correction: float, like: Tensor) -> Any:
+    """Infinite where no degree of freedom is left. Only a tensor can be that at run time."""
+    if isinstance(count, int):
+        return count / (count - correction) if count > correction else math.inf
+    if correction <= 1 and example_size(count) != correction:
+        return count / (count - correction)
+    exact = torch.promote_types(like.dtype, torch.float32)
+    total = torch.scalar_tensor(count, dtype=exact, device=like.device)
+    return (total / (total - correction).clamp_min(0)).to(like.dtype)
 
 
 @decomposes(aten.var.correction, dtypes=FLOATS)

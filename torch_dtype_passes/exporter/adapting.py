@@ -13,7 +13,7 @@ from ..compat.modules import share_members
 from ..compat.programs import shape_env_of
 from ..compat.size_assumptions import noting_size_assumptions
 from ..compat.trees import tree_map
-from ..fx.size_warnings import warn_about_size_assumptions
+from ..fx.size_warnings import warn_about_size_assumptions, warn_about_sizes_of_one
 from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
 
 
@@ -123,5 +123,6 @@ def capture(
     else:
         env = shape_env_of(program)  # Each attempt at a capture has its own.
         warn_about_size_assumptions(a for a in assumptions if a.shape_env is env)
+        warn_about_sizes_of_one(program)
         return module, program
     return capture(_PlainCaches(module, {}), args, kwargs, shapes, verbose)

@@ -17,6 +17,7 @@ from ..compat.programs import shape_env_of
 from ..compat.size_assumptions import (
     SizeAssumption,
     guarded_size_assumptions,
+    is_held_at_one,
     noting_size_assumptions,
 )
 
@@ -32,6 +33,22 @@ def warning_about_sizes() -> Iterator[None]:
 def warn_about_guards(program: ExportedProgram) -> None:
     """For a program that the user captured."""
     warn_about_size_assumptions(guarded_size_assumptions(shape_env_of(program)))
+
+
+def warn_about_sizes_of_one(program: ExportedProgram) -> None:
+    """Many of torch's ops take a shortcut for an axis of size 1, as in a batch of one."""
+    axes = (
+        f"Axis {axis} of the input {node.name!r}"
+        for node in program.graph.find_nodes(op="placeholder")
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
+        if is_held_at_one(size)
+    )
+    if axis := next(axes, None):
+        warnings.warn(
+            f"{axis} is dynamic, but torch traced a shortcut for its size of 1 in the example. At "
+            "other sizes the graph can fail or be wrong. Give an example where it is 2 or more.",
+            stacklevel=2,
+        )
 
 
 def warn_about_size_assumptions(assumptions: Iterable[SizeAssumption]) -> None:
