@@ -1,6 +1,7 @@
 """One call of one op, and the conditions under which it is exported."""
 
 import contextlib
+import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -56,7 +57,9 @@ class Call:
             return torch.float64 if isinstance(value, torch.dtype) and value in FLOATS else value
 
         args, kwargs = pytree.tree_map(widened, (self.args, self.kwargs))
-        return replace(self, args=args, kwargs=kwargs, autocast=None)
+        is_layer = isinstance(self.function, torch.nn.Module)
+        function = copy.deepcopy(self.function).double() if is_layer else self.function
+        return replace(self, function=function, args=args, kwargs=kwargs, autocast=None)
 
     @property
     def is_on_cuda(self):

@@ -29,3 +29,16 @@ def test_an_example_of_size_one(name):
 @pytest.mark.parametrize(("family", "only"), [("size-one", "^trace$"), ("layers", "AdaptiveAvg")])
 def test_a_sampled_call(family, only):
     assert judge.judge(calls.draw(0, 0, family, only), "export") == ("right", "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_resizing_with_aligned_corners_to_one_sample(dtype):
+    def function(x, like):
+        return F.interpolate(x, like.shape[0], mode="linear", align_corners=True)
+
+    check_calls(function, *((randn(1, 2, 5, dtype=dtype), randn(n)) for n in (7, 1, 3)))
+
+
+def test_antialiasing_past_the_border_gives_zero():
+    resize = torch.ops.aten._upsample_bilinear2d_aa
+    check_calls(lambda x: resize(x, (3, 3), False, 1.7, 0.9), randn(1, 2, 10, 1).float())

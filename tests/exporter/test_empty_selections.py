@@ -10,6 +10,7 @@ import torch_dtype_passes as tdp
 USES = {
     "means": lambda x: (x.mean(), x.mean(0), x.mean(1), x.var(0), F.mse_loss(x, x * 2)),
     "cross entropy": lambda x: F.cross_entropy(x, x.argmax(1)),
+    "nll loss": lambda x: F.nll_loss(x, x.argmax(1)),
     "medians": lambda x: (x.median(), x.nanmedian()),
     "histograms": lambda x: (x.float().histc(3), x.float().histc(3, -1, 1)),
     "positions": lambda x: (torch.nonzero_static(x > 0, size=3), F.pdist(x.float())),

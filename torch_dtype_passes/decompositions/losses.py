@@ -96,8 +96,21 @@ def cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
 ) -> Tensor:
     """SoftmaxCrossEntropyLoss takes a batch of class indices, and has no label smoothing."""
-    dim = min(x.ndim - 1, 1)
-    costs = -x.log_softmax(dim)
+    log_shares = x.log_softmax(min(x.ndim - 1, 1))
+    return nll_loss(log_shares, target, weight, reduction, ignored, smoothing)
+
+
+@corrects(aten.nll_loss_nd, dtypes=FLOATS, when=lambda call: may_be_empty(call["self"].shape[0]))
+def nll_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float = 0.0,
+) -> Tensor:
+    """Stock cannot trace a batch that a mask selected."""
+    dim, costs = min(x.ndim - 1, 1), -x
     if weight is not None:
         costs = costs * weight.reshape(-1, *[1] * (x.ndim - 1 - dim))
     if target.is_floating_point():

@@ -46,7 +46,8 @@ def _weights(
         weights = _filter(
             (samples + 0.5 - step * (positions + 0.5)) / step.clamp_min(1), cubic, True
         )
-        return weights / weights.sum(0)
+        totals = weights.sum(0)  # Zero where a given scale reaches past the image.
+        return weights / torch.where(totals == 0, 1, totals)
     centres = step * positions if corners else step * (positions + 0.5) - 0.5
     # A tap beyond the border reads the border.
     taps = [centres.floor() + offset for offset in ((-1, 0, 1, 2) if cubic else (0, 1))]
@@ -144,6 +145,19 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
     def by_factors(x: Tensor, size: Sequence[int] | None, corners: bool, scales: Any) -> Tensor:
         size = size or scaled_size(x, scales)
         return to_size(x, size, corners, *(scales or [None] * len(size)))
+
+
+def _aligns_to_a_dynamic_length(arguments: Any) -> bool:
+    sizes = arguments["output_size"]
+    return arguments["align_corners"] and bool(sizes) and type(sizes[0]) is not int
+
+
+@corrects(aten.upsample_linear1d.vec, dtypes=FLOATS, when=_aligns_to_a_dynamic_length)
+def linear_to_a_dynamic_length(x: Tensor, size: Sequence[int], corners: bool, _: None) -> Tensor:
+    """As Resize. The stock decomposition divides by the length less one, which can be zero."""
+    if x.dtype == torch.float64:  # Runtimes have no such Resize.
+        return _resized(x, size, corners, [None], cubic=False, antialias=False)
+    return aten.upsample_linear1d.default(x, size, corners)
 
 
 def scaled_size(x: Tensor, scales: Any) -> list[int]:
