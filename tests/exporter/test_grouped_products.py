@@ -60,7 +60,6 @@ def test_the_file_of_a_mixture_is_lowered_with_idle_experts():
     assert relative_error(lowered(*unseen)[0], model(*unseen).logits) < 3e-3
 
 
-@pytest.mark.xfail(raises=tdp.DtypeError, reason="torch traces `_grouped_mm` in bfloat16 only.")
 def test_a_lowered_product_survives_a_retrace():
     def function(x, w, ends):
         y = torch._grouped_mm(x, w, ends)

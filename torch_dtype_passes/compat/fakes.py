@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from .dispatch import in_place_of_each_op
+from .fake_kernels import own_fake_kernels
 from .lookup import private
 from .operators import autocast_disabled
-from .recurrent_shapes import without_unrolling
 from .symbols import example_size, no_shortcuts_for_size_one
 from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
@@ -35,7 +35,7 @@ def fake_mode_of(values: Any) -> Iterator[None]:
     with TRACING_LOCK, contextlib.ExitStack() as stack:
         if (mode := mode_in(values)) is not None:
             stack.enter_context(mode)
-            stack.enter_context(without_unrolling(mode))
+            stack.enter_context(own_fake_kernels(mode))
             if mode.shape_env is not None:
                 stack.enter_context(no_shortcuts_for_size_one())
                 stack.enter_context(mode.shape_env.suppress_guards())

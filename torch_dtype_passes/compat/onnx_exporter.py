@@ -11,10 +11,10 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from .fake_kernels import forgetting_recurrent_kernels
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
 from .programs import run_decompositions
-from .recurrent_shapes import forgetting_recurrent_kernels
 from .trees import tree_leaves, tree_map
 
 _EXPORTER = "torch.onnx._internal.exporter"

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from .fake_kernels import own_fake_kernels
 from .fakes import mode_in
-from .recurrent_shapes import without_unrolling
 from .symbols import no_shortcuts_for_size_one
 
 
@@ -26,7 +26,7 @@ def shape_env_of(program: ExportedProgram) -> Any:
 
 def run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
     """The program's method of that name, with every dynamic size kept dynamic."""
-    with no_shortcuts_for_size_one(), without_unrolling(_fake_mode(program)):
+    with no_shortcuts_for_size_one(), own_fake_kernels(_fake_mode(program)):
         return program.run_decompositions(table)
 
 

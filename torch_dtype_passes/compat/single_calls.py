@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from .fake_kernels import own_fake_kernels
 from .fakes import mode_in, refusals_unlogged
 from .lookup import private
-from .recurrent_shapes import without_unrolling
 from .symbols import no_shortcuts_for_size_one
 
 _PROGRAMS, _FUNCTIONAL = "torch.export.exported_program", "torch._subclasses.functional_tensor"
@@ -49,7 +49,7 @@ def tracing_single_calls(
         private("torch.export._trace", "_ignore_backend_decomps")(),
         private(_PROGRAMS, "_override_composite_implicit_decomp")(composite),
         refusals_unlogged(),
-        without_unrolling(mode),
+        own_fake_kernels(mode),
     ):
         yield trace
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.recurrent_shapes import whole_lstm
+from ..compat.fake_kernels import whole_lstm
 from ..rules.schemas import aten
 from .registry import corrects
 

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from ..compat.fake_kernels import RECURRENT_LAYERS
 from ..compat.operators import OpOverload
-from ..compat.recurrent_shapes import RECURRENT_LAYERS
 from ..compat.tracing_lock import graph_work
 from ..fx.nodes import all_nodes, arguments_of, origin_of, require_program, values_of
 from ..fx.passes.promote import Policy
