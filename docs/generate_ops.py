@@ -43,7 +43,7 @@ def page():
                 "" if rule.results == ("same",) else ", ".join(rule.results),
                 rule.work.replace("arithmetic", ""),
                 rule.hazard or "",
-                "; ".join(map(describe, decompositions.get(op, ()))),
+                "; ".join(dict.fromkeys(map(describe, decompositions.get(op, ())))),
             )
             _, name, overload = str(op).split(".")
             rows[name, cells].append(overload)

@@ -109,9 +109,9 @@ def test_lowering_warns_too():
 def test_a_users_decomposition(function, count):
     program = exported(lambda x: x.mean(0), X, dynamic_shapes=AUTO)
     table = {torch.ops.aten.mean.dim: lambda x, *_, **__: function(x)}
-    usual = ShapeEnv.evaluate_sym_node
+    usual = ShapeEnv._log_guard
     assert len(messages(tdp.export, program, decompositions=table)[1]) == count
-    assert ShapeEnv.evaluate_sym_node is usual
+    assert ShapeEnv._log_guard is usual
 
 
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (2, 0)])
@@ -122,3 +122,8 @@ def test_a_shortcut_for_a_batch_of_one_and_its_remedy(rows, count):
     program, found = messages(tdp.export, Function(function), (X[:rows],), dynamic_shapes=AUTO)
     assert [message[:19] for message in found] == ["Axis 0 of the input"] * count
     assert (program(X)[0].shape == function(X).shape) == (not found)
+
+
+def test_an_error_of_torch_still_names_the_users_line():
+    with pytest.raises(Exception, match=r"Caused by: .*test_size_warnings\.py"):
+        tdp.export(Function(lambda x: x if x[x > 0].shape[0] > 3 else -x), (X,))

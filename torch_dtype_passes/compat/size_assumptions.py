@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import threading
 import traceback
 from collections.abc import Iterator
@@ -17,6 +18,10 @@ from .lookup import private
 from .symbols import bounds, example_size
 from .tracing_lock import TRACING_LOCK
 
+_FX = "torch.fx.experimental"
+_SHAPES = f"{_FX}.symbolic_shapes"
+# `bool(size > 4)` passes through these on its way here.
+_MESSENGERS = {__name__, "torch", _SHAPES, f"{_FX}.sym_node", f"{_FX}.recording"}
 # Not 0 or 1: much code takes a shortcut there, which gives the same answer.
 _SIZES_TO_TRY = (*range(2, 66), *(2**power + 1 for power in range(7, 21)))
 
@@ -58,33 +63,33 @@ def noting_size_assumptions() -> Iterator[list[SizeAssumption]]:
 
     An op's own branches are left out: they pick a fast path, or check what eager checks too.
     """
-    shape_envs = private("torch.fx.experimental.symbolic_shapes", "ShapeEnv")
-    # `bool(size > 4)` passes through these on its way here.
-    messengers = {__file__, torch.__file__, private("torch.fx.experimental.sym_node", "__file__")}
+    shape_envs = private(_SHAPES, "ShapeEnv")
     noted: list[SizeAssumption] = []
     thread = threading.get_ident()
 
-    def evaluate(env: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
-        question, is_branch = node.expr, node.pytype is bool
-        asker = next(file for file, _ in _stack() if file not in messengers)
-        is_ignored = threading.get_ident() != thread or (is_branch and is_in_a_library(asker))
-        is_open = not is_ignored and env._maybe_evaluate_static(question) is None
-        answer = usual(env, node, *args, **kwargs)
-        if is_open:
-            claim = (question if answer else ~question) if is_branch else sympy.Eq(question, answer)
-            place = next((place for place in _stack() if not is_in_a_library(place[0])), None)
-            noted.append(SizeAssumption(env, claim, place, is_branch))
-        return answer
+    # torch logs each claim that it relies on. Wrapping the step that decides would put our frame
+    # in its errors, in place of the user's.
+    def log_guard(env: Any, prefix: str, claim: Any, *args: Any, **kwargs: Any) -> None:
+        usual(env, prefix, claim, *args, **kwargs)
+        is_decided = prefix.startswith("eval") and threading.get_ident() == thread
+        if is_decided and (assumption := _of_the_user(env, claim)):
+            noted.append(assumption)
 
     with TRACING_LOCK:
-        usual = shape_envs.evaluate_sym_node
-        with mock.patch.object(shape_envs, "evaluate_sym_node", evaluate):
+        usual = shape_envs._log_guard
+        with mock.patch.object(shape_envs, "_log_guard", log_guard):
             yield noted
 
 
-def _stack() -> Iterator[tuple[str, int]]:
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        yield frame.f_code.co_filename, line
+def _of_the_user(env: Any, claim: Any) -> SizeAssumption | None:
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    passed = list(itertools.takewhile(lambda f: f.f_globals.get("__name__") in _MESSENGERS, frames))
+    is_branch = not any(frame.f_code.co_name in ("guard_int", "guard_float") for frame in passed)
+    if is_branch and is_in_a_library(frames[len(passed)].f_code.co_filename):
+        return None
+    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+    place = next((place for place in places if not is_in_a_library(place[0])), None)
+    return SizeAssumption(env, claim, place, is_branch)
 
 
 def guarded_size_assumptions(shape_env: Any) -> Iterator[SizeAssumption]:

@@ -154,9 +154,13 @@ def cholesky_ex(a: Tensor, *, upper: bool, **_: Any) -> tuple[Tensor, Tensor]:
     return lower.mT if upper else lower, _first_of(failed)
 
 
-@corrects(aten.linalg_cholesky, aten.cholesky, dtypes=FLOATS)
+@corrects(aten.linalg_cholesky, dtypes=FLOATS)
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     return cholesky_ex(a, upper=upper)[0]
+
+
+if hasattr(aten, "cholesky"):  # torch 2.14 removed it.
+    corrects(aten.cholesky, dtypes=FLOATS)(cholesky)
 
 
 @corrects(aten.cholesky_solve, dtypes=FLOATS)
