@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 import torch
 import transformers
-from helpers import CPU, Function, assert_right, casts, half, randn
+from helpers import CPU, OLDEST_TORCH, Function, assert_right, casts, half, randn
 from torch.onnx import export as imported_before
 from torch.utils import _pytree as pytree
 
@@ -89,6 +89,7 @@ def exporters():
             pytree._deregister_pytree_node(kind)
 
 
+@pytest.mark.xfail(OLDEST_TORCH, raises=ImportError, reason="It needs torch 2.11.")
 def test_the_exporter_of_transformers(exporters):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
     config = transformers.LlamaConfig(num_hidden_layers=1, pad_token_id=0, **sizes)

@@ -117,7 +117,8 @@ def test_lowering(folder):
 )
 def test_bad_input_gets_one_line_and_damages_nothing(folder, command, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    start = in_a_new_process if "export cut" in command else run  # There torch logs a traceback.
+    logs_a_traceback = command.startswith(("export cut", "explain calm.npz"))
+    start = in_a_new_process if logs_a_traceback else run
     result = start(*(folder / word if "." in word else word for word in command.split()))
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()

@@ -5,6 +5,7 @@ import torch
 from helpers import (
     CPU,
     HALVES,
+    OLDEST_TORCH,
     Function,
     assert_right,
     casts,
@@ -116,6 +117,9 @@ def test_the_attention_op_is_for_the_forms_that_it_takes(heads, mask, is_dynamic
     assert outcome(form) == ops
 
 
+@pytest.mark.xfail(
+    OLDEST_TORCH, raises=torch.onnx.OnnxExporterError, reason="torch 2.9 cannot capture that."
+)
 def test_a_dynamic_batch_that_broadcasts():
     q, k, v = heads(torch.float32)
     args = q, k[:1], v[:1]

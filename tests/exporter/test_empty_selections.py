@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, check_calls, check_export, op_types, randn
+from helpers import OLDEST_TORCH, Function, check_calls, check_export, op_types, randn
 
 import torch_dtype_passes as tdp
 
@@ -16,9 +16,15 @@ USES = {
     "positions": lambda x: (torch.nonzero_static(x > 0, size=3), F.pdist(x.float())),
     "group norm": lambda x: F.group_norm(x.view(-1, 2, 4), 1, x.new_full((2,), 3)),
 }
+BEYOND_THE_OLDEST = {"cross entropy", "histograms", "positions"}
+UNTRACED = pytest.mark.xfail(
+    OLDEST_TORCH, reason="torch 2.9 cannot trace these at a size from data."
+)
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "use", [pytest.param(use, marks=[UNTRACED] * (use in BEYOND_THE_OLDEST)) for use in USES]
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_nothing_left_gives_eagers_answer(use, dtype):
     x = randn(6, 8, dtype=dtype)

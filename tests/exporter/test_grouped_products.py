@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import CPU, Function, assert_same, check_calls, ints, op_types, randn, relative_error
+from helpers import (
+    CPU,
+    OLDEST_TORCH,
+    Function,
+    assert_same,
+    check_calls,
+    ints,
+    op_types,
+    randn,
+    relative_error,
+)
 
 import torch_dtype_passes as tdp
 from benchmarks import experts
@@ -38,7 +48,15 @@ def test_rows_of_no_group_are_zero():
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [("mixtral", BF16), ("qwen3_moe", torch.float16), ("gpt_oss", torch.float32)],
+    [
+        pytest.param(
+            "mixtral",
+            BF16,
+            marks=pytest.mark.xfail(OLDEST_TORCH, reason="torch 2.9 cannot capture this model."),
+        ),
+        ("qwen3_moe", torch.float16),
+        ("gpt_oss", torch.float32),
+    ],
 )
 def test_a_mixture_of_experts_at_its_defaults_exports_and_lowers(kind, dtype):
     model, samples = experts.small(kind, dtype, experts=4, layers=1), experts.texts(6, 1)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check_calls, check_drop_in, check_export, op_types, randn
+from helpers import OLDEST_TORCH, check_calls, check_drop_in, check_export, op_types, randn
 
 from benchmarks.conformance import calls, judge
 from benchmarks.conformance.call import FLOATS
@@ -29,7 +29,8 @@ def masked_around(x, offset):
 def test_a_diagonal_ignores_the_mask_around_it(check, dtype):
     def model(x):
         main, upper = masked_around(x, 0), masked_around(x, 2)
-        aliases = main[0].trace(), main[0].diag(), torch.linalg.diagonal(upper, offset=2)
+        trace = (main[0].float() if OLDEST_TORCH else main[0]).trace()  # It has no half kernel.
+        aliases = trace, main[0].diag(), torch.linalg.diagonal(upper, offset=2)
         return main.diagonal(0, 1, 2), torch.diagonal_copy(upper, -2, -1, 1), *aliases
 
     check(model, randn(2, 4, 5).to(dtype))

@@ -5,7 +5,16 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import CPU, WEBGPU, casts, on_onnxruntime, operand_dtypes, parse_graph, relative_error
+from helpers import (
+    CPU,
+    OLDEST_TORCH,
+    WEBGPU,
+    casts,
+    on_onnxruntime,
+    operand_dtypes,
+    parse_graph,
+    relative_error,
+)
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -296,6 +305,11 @@ def test_large_weights_are_converted_as_they_are_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.xfail(
+    OLDEST_TORCH,
+    raises=torch.onnx.OnnxExporterError,
+    reason="The exporter of torch 2.9 fails.",
+)
 def test_a_transformer_without_metadata(tmp_path):
     _, *errors, share = stripped_models.lowered("llama", tmp_path)
     assert max(errors) < 3e-3 and float(share[:-1]) > 99

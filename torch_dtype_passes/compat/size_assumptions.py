@@ -82,12 +82,16 @@ def noting_size_assumptions() -> Iterator[list[SizeAssumption]]:
 
 
 def _of_the_user(env: Any, claim: Any) -> SizeAssumption | None:
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    passed = list(itertools.takewhile(lambda f: f.f_globals.get("__name__") in _MESSENGERS, frames))
-    is_branch = not any(frame.f_code.co_name in ("guard_int", "guard_float") for frame in passed)
-    if is_branch and is_in_a_library(frames[len(passed)].f_code.co_filename):
+    # Not the frames themselves: they would keep the model alive until the next collection.
+    calls = [
+        (frame.f_globals.get("__name__"), frame.f_code, line)
+        for frame, line in traceback.walk_stack(inspect.currentframe())
+    ]
+    passed = list(itertools.takewhile(lambda call: call[0] in _MESSENGERS, calls))
+    is_branch = not any(code.co_name in ("guard_int", "guard_float") for _, code, _ in passed)
+    places = [(code.co_filename, line) for _, code, line in calls[len(passed) :]]
+    if is_branch and is_in_a_library(places[0][0]):
         return None
-    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
     place = next((place for place in places if not is_in_a_library(place[0])), None)
     return SizeAssumption(env, claim, place, is_branch)
 
@@ -109,7 +113,8 @@ def is_held_at_one(size: Any) -> bool:
     if not isinstance(size, torch.SymInt) or example_size(size) != 1:
         return False
     symbol, env = size.node.expr, size.node.shape_env
-    claims = (check.expr for checks in env.deferred_runtime_asserts.values() for check in checks)
+    checks = itertools.chain(env.guards, *env.deferred_runtime_asserts.values())
+    claims = (check.expr for check in checks)
     return bounds(size)[1] == 1 or any(
         claim.free_symbols == {symbol} and claim.xreplace({symbol: sympy.Integer(2)}) is sympy.false
         for claim in claims

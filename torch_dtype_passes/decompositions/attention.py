@@ -74,6 +74,8 @@ def attention(
 
     is_empty = None
     if mask is not None:
+        while mask.ndim > scores.ndim:  # torch 2.14 takes leading axes of size 1.
+            mask = mask.squeeze(0)
         bias = _additive(mask, query) if mask.dtype == torch.bool else mask
         # Eager gives zeros for a row with nothing to attend to. Finding those rows in the mask,
         # and not by the NaNs they would make, leaves a real overflow visible.

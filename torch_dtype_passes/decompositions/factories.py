@@ -67,12 +67,16 @@ def arange(*limits: Operand, dtype: torch.dtype | None, device: Any, **_: Any) -
     return _ramp(start, step, math.ceil((end - start) / step), dtype, device)
 
 
+# Before torch 2.14, an int64 range drops the fractions of its limits before it counts.
+_COUNTS_WHOLE_LIMITS = len(torch.arange(1.5, dtype=torch.int64, device="cpu")) == 1
+
+
 @corrects(aten.arange, dtypes=INTEGERS, when=_has_fractions)
 def integer_arange(*limits: Operand, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:
-    """Eager drops the fractions of the start and the step. In int64 it does so before it counts."""
+    """Eager drops the fractions of the start and the step."""
     given = _start_end_and_step(limits)
     whole = [torch.sym_int(limit) for limit in given]
-    start, end, step = whole if dtype == torch.int64 else given
+    start, end, step = whole if dtype == torch.int64 and _COUNTS_WHOLE_LIMITS else given
     count = math.ceil((end - start) / step)
     return (torch.arange(count, device=device) * whole[2] + whole[0]).to(dtype)
 
