@@ -50,7 +50,8 @@ test-versions:
 	$(MAKE) test VENV=.venv-newest TORCH="torch torchvision"
 
 fuzz: $(VENV)/.ready
-	$(BIN)/python -m pytest -q --hypothesis-profile long tests/fx/test_random_programs.py
+	$(BIN)/python -m pytest -q --hypothesis-profile long tests/fx/test_random_programs.py \
+		tests/precision/test_random_graphs.py
 
 test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/check_install.sh

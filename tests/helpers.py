@@ -50,6 +50,15 @@ def as_module(model):
     return model.eval() if isinstance(model, torch.nn.Module) else Function(model)
 
 
+def module_of(forward, **members):
+    """A plain tensor among the members becomes a buffer."""
+    module = type("Model", (torch.nn.Module,), {"forward": forward})()
+    for name, member in members.items():
+        is_buffer = type(member) is torch.Tensor
+        (module.register_buffer if is_buffer else module.__setattr__)(name, member)
+    return module.eval()
+
+
 def inside(function):
     """A model that calls ``function`` in its submodule ``1``."""
     parts = Function(torch.neg), Function(lambda x: function(-x)), Function(torch.neg)
@@ -111,6 +120,11 @@ def half(*values):
 
 def randn(*shape, dtype=torch.float16, scale=1):
     return (torch.randn(shape, dtype=torch.float64) * scale).to(dtype)
+
+
+def normal(*shape, seed=0):
+    """A float32 array that depends on its arguments alone."""
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, "f")
 
 
 def ints(*values, dtype=torch.int64):

@@ -1,4 +1,4 @@
-"""What commit 09d3ad3 released still works: its interface, its examples and the files it wrote."""
+"""What was released still works: its interface, its examples and the files that it wrote."""
 
 import json
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_right, run_examples
+from helpers import CPU, assert_right, on_onnxruntime, run_examples
+from released import write_plan
 from released.write_files import describe_commands, describe_signature
 
 import torch_dtype_passes as tdp
@@ -57,6 +58,8 @@ def differences(now, then, path=()):
 @pytest.mark.parametrize("name", INTERFACE["signatures"])
 def test_a_released_call_still_binds(name):
     then, now = INTERFACE["signatures"][name], describe_signature(getattr(tdp, name))
+    # Without a plan, None is False.
+    then = [[name, kind, "None" if name == "lower_io" else usual] for name, kind, usual in then]
     positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [parameter for parameter in then if parameter not in now] == []
@@ -71,6 +74,7 @@ def test_the_error_is_still_a_runtime_error():
 def test_a_released_command_line_still_parses(command):
     then, now = INTERFACE["commands"][command], describe_commands(build_parser())[command]
     for flag, (*form, choices) in then.items():
+        form[2] = "None" if flag == "--lower-io" else form[2]
         became_optional = form[:2] == [None, True] and now[flag][:3] == ["?", False, form[2]]
         assert now[flag][:3] == form or became_optional, flag
         assert set(choices or ()) <= set(now[flag][3] or ()), flag
@@ -137,3 +141,20 @@ def test_a_stored_program_exports_with_its_reasons(name):
     then = stored(f"{name}.onnx.explain")
     assert tdp.explain(graph).by_reason.keys() == then["by_reason"].keys()
     assert tdp.explain(graph).kept_float32 == then["kept_float32"]
+
+
+def test_a_stored_plan_gives_the_stored_file():
+    source, samples = FOLDER / "unplanned.onnx", write_plan.SAMPLES
+    again = tdp.lower_precision(source, torch.float16, samples, plan=FOLDER / "planned.plan.json")
+    x = write_plan.ROWS.half().numpy()
+    assert (on_onnxruntime(again, x=x)[0] == on_onnxruntime(FOLDER / "planned.onnx", x=x)[0]).all()
+    for file in (again, FOLDER / "planned.onnx"):
+        assert tdp.explain(file).plan.to_dict() == stored("planned.plan")
+        assert tdp.verify(source, file, samples=samples).ok
+
+
+def test_a_stored_plan_of_a_module_applies():
+    model, plan = write_plan.loud_module(), FOLDER / "module.plan.json"
+    lowered = tdp.lower_precision(model, torch.float16, [write_plan.ROWS], plan=plan)
+    assert tdp.explain(lowered).plan.to_dict() == stored("module.plan")
+    assert tdp.verify(model, tdp.export(lowered), write_plan.ROWS).ok

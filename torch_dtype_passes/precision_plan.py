@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,7 +60,7 @@ class PrecisionPlan:
             return PrecisionPlan.from_dict(
                 json.loads(Path(path).read_bytes(), object_pairs_hook=_merged)
             )
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f"The plan {path} is damaged, or is no plan: {error}. Mend it, or make a new one "
                 "by lowering without plan=."
@@ -92,18 +93,21 @@ class PrecisionPlan:
         exponents = [_entry(scale, "exponent", int) for scale in scales]
         if any(abs(exponent) > 60 for exponent in exponents):
             raise ValueError(f"the exponents {exponents} would leave the range of float32")
+        if not 0 <= (tolerance := _entry(data, "tolerance", int | float)) <= sys.float_info.max:
+            raise ValueError(f"'tolerance' cannot be {tolerance!r:.60}")
+        scaled = map(PlannedScale, exponents, (_keys(_entry(s, "ops", dict)) for s in scales))
         return PrecisionPlan(
             _entry(data, "dtype", str),
             _entry(data, "model", str),
-            _entry(data, "tolerance", int | float),
+            tolerance,
             _entry(data, "metric", str | None, None),
-            lower_io if isinstance(lower_io, bool) else tuple(lower_io),
+            lower_io if isinstance(lower_io, bool) else _names(data, "lower_io"),
             {
                 (module, op): _entry(kept[module], op, str) or "the plan keeps it"
                 for module in kept
                 for op in _entry(kept, module, dict)
             },
-            tuple(map(PlannedScale, exponents, (_keys(_entry(s, "ops", dict)) for s in scales))),
+            tuple(scale for scale in scaled if scale.ops),
             _keys(_entry(data, "compensated_sums", dict, {})),
             _keys(_entry(data, "half_weights", dict, {})),
         )
@@ -115,6 +119,12 @@ def _entry(data: Any, name: str, kind: Any, *default: Any) -> Any:
     if not isinstance(value := data.get(name, *default), kind):
         raise ValueError(f"{name!r} cannot be {value!r:.60}")
     return value
+
+
+def _names(data: Any, name: str) -> tuple[str, ...]:
+    if not all(isinstance(item, str) for item in _entry(data, name, list)):
+        raise ValueError(f"{name!r} is a list of names, and cannot be {data[name]!r:.60}")
+    return tuple(data[name])
 
 
 def _merged(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -134,4 +144,4 @@ def _by_module(keys: Iterable[Key]) -> dict[str, list[str]]:
 
 
 def _keys(grouped: dict[str, Any]) -> tuple[Key, ...]:
-    return tuple((module, str(op)) for module in grouped for op in _entry(grouped, module, list))
+    return tuple((module, op) for module in grouped for op in _names(grouped, module))

@@ -67,7 +67,7 @@ def _shaders():
 
 def _on_shaders(program, inputs):
     with file_of(program, program.model) as path:
-        return RealRunner(_shaders(), path, program.model.graph)(*inputs)
+        return RealRunner(_shaders(), path, program.model)(*inputs)
 
 
 def _run_eager(call):

@@ -3,7 +3,6 @@
 import io
 import os
 import runpy
-import shutil
 import stat
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,6 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes import cli
-from torch_dtype_passes.atomic import staged
 from torch_dtype_passes.origin import source_line
 from torch_dtype_passes.reports import explanation
 from torch_dtype_passes.verification import verifying
@@ -43,23 +41,22 @@ def test_a_symlink_is_written_through_and_loads(tmp_path, exists):
     assert_runs(onnx.load(link).SerializeToString())
 
 
-@pytest.mark.parametrize("old_size", [3, 100_000])
-def test_an_overwritten_file_keeps_its_mode_and_links(tmp_path, old_size):
+def test_an_overwritten_file_keeps_its_mode_and_is_a_new_file(tmp_path):
     files = path, _ = tmp_path / "m.onnx", tmp_path / "m.onnx.data"
     for file in files:
-        file.write_text("x" * old_size)
+        file.write_text("old")
         file.chmod(0o640)
     os.link(path, tmp_path / "other.onnx")
     tdp.export(MODEL, (X,), path)
     assert [stat.S_IMODE(file.stat().st_mode) for file in files] == [0o640, 0o640]
-    assert_runs(tmp_path / "other.onnx")
+    assert_runs(path)
+    assert (tmp_path / "other.onnx").read_text() == "old"
 
 
-@pytest.mark.parametrize("given", ["name", "descriptor", "object"])
-def test_an_open_file_is_written(given):
+@pytest.mark.parametrize("is_descriptor", [True, False])
+def test_an_open_file_is_written(is_descriptor):
     with tempfile.NamedTemporaryFile() as file:
-        ways = {"name": file.name, "descriptor": f"/dev/fd/{file.fileno()}", "object": file}
-        tdp.export(MODEL, (X,), ways[given], external_data=given != "name")
+        tdp.export(MODEL, (X,), f"/dev/fd/{file.fileno()}" if is_descriptor else file)
         file.seek(0)
         assert_runs(file.read())
 
@@ -74,18 +71,6 @@ def test_a_pipe_gets_the_whole_model(tmp_path):
         page = tdp.explain(tdp.export(MODEL, (X,))).to_html(pipe)
         assert received.result() == page
     assert [file.is_fifo() for file in tmp_path.iterdir()] == [True]
-
-
-def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
-    def copy_until_full(source, target):
-        target.write(source.read(2))
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(shutil, "copyfileobj", copy_until_full)
-    (path := tmp_path / "m").write_text("old")
-    with pytest.raises(OSError, match="No space"), staged(path) as staging:
-        staging.write_text("new and longer")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize("export_params", [True, False])

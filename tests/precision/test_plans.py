@@ -1,13 +1,17 @@
 """A plan is saved, reviewed, edited and applied again with no search."""
 
 import copy
+import itertools
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from released import write_plan
 from torch import nn
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.errors import InputError
 from torch_dtype_passes.precision import planning
 
 HALF = torch.float16
@@ -129,3 +133,46 @@ def test_a_plan_that_was_edited_by_hand(saved, tmp_path, encoding):
     lowered = lower(saved[0], plan=edited(saved[1], tmp_path, change, encoding))
     assert tdp.explain(lowered).kept_float32["head"] == ["reviewed: the logits are compared"]
     assert lowered.state_dict["head.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(("given", "dtype"), [({}, HALF), ({"lower_io": False}, torch.float32)])
+def test_lower_io_overrides_a_plan(given, dtype):
+    model = nn.Linear(16, 8).eval()
+    again = lower(model, plan=tdp.explain(lower(model, lower_io=True)).plan, **given)
+    assert again.example_inputs[0][0].dtype == dtype
+
+
+JUNK = [None, True, -1, 0, 1e999, float("nan"), 10**400, "", "x", [], [1], [[]], {}, {"x": 1}]
+NAMES = ["input#1", "output#1", "*", "MatMul#1", "Add#1", "Tanh#1", "Norm#1", "linear#1"]
+
+
+def edits_of(plan):
+    """Each entry as junk, and each of some names in each list of ops."""
+    yield from ({key: junk} for key in plan for junk in JUNK)
+    yield from ({"scales": [{"exponent": junk, "ops": {"block": ["Add#1"]}}]} for junk in JUNK)
+    yield from ({"scales": [{"exponent": -4, "ops": junk}]} for junk in JUNK)
+    for module, name in itertools.product(["", "block", "head", "0"], NAMES):
+        ops = {module: [name]}
+        yield from ({"half_weights": ops}, {"compensated_sums": ops})
+        yield from (
+            {"float32": {module: {name: "why"}}},
+            {"scales": [{"exponent": 60, "ops": ops}]},
+        )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_file", [True, False])
+def test_an_edited_plan_is_applied_or_refused(is_file, tmp_path):
+    folder = Path(write_plan.__file__).parent
+    plan = json.loads((folder / f"{'planned' if is_file else 'module'}.plan.json").read_text())
+    program = torch.export.export(write_plan.loud_module(), (write_plan.ROWS,))
+    model = folder / "unplanned.onnx" if is_file else program
+    outcomes = set()
+    for edit in edits_of(plan):
+        (path := tmp_path / "plan.json").write_text(json.dumps(plan | edit))
+        try:
+            lowered = tdp.lower_precision(model, HALF, [write_plan.ROWS], plan=path)
+            outcomes.add(tdp.explain(lowered).lowering.was_run)
+        except (InputError, tdp.DtypeError):
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}

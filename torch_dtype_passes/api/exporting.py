@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..exporter.adapting import as_module, capture, for_caches, has_plain_caches, with_plain_caches
 from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
-from ..exporter.saving import save
+from ..exporter.saving import AtomicProgram
 from ..fx.autocast import note_current_state
 from ..fx.size_warnings import warn_about_guards
 from ..onnx.advice import log_long_half_sums
@@ -137,8 +137,7 @@ def export(
         record_example_sizes(program.model, model)
         diagnostics.translated(program)
         if f is not None:
-            save(
-                program,
+            program.save(
                 f,
                 include_initializers=export_params,
                 keep_initializers_as_inputs=keep_initializers_as_inputs,
@@ -172,7 +171,7 @@ def legalize(onnx_program: AnyModel, target: str | Target = "onnx") -> ONNXProgr
     with graph_work():
         model = legalized_copy(model, exported, target)
     log_long_half_sums(model, backend_for(target, opset_of(model)))
-    return ONNXProgram(model, exported)
+    return AtomicProgram(model, exported)
 
 
 def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> None:

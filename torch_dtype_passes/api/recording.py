@@ -1,16 +1,17 @@
 """`record_samples`: the calls that a module gets while the user's own pipeline runs."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import InputError
-from ..exporter.adapting import with_plain_caches
+from ..exporter.adapting import method_of, with_plain_caches
 from ..exporter.call_record import by_path
+from ..exporter.interception import intercepted
 from ..verification.samples import Call
-from .intercepting import copied, intercepted, method_of
 
 
 @contextlib.contextmanager
@@ -29,11 +30,12 @@ def record_samples(
     owner, name = method_of(module, "record_samples")
     if not isinstance(limit, int) or limit < 1:
         raise InputError(f"limit is the number of calls to keep, such as 32, not {limit!r}.")
-    original, spread = getattr(owner, name), _Spread(limit)
+    original, spread, lock = getattr(owner, name), _Spread(limit), threading.Lock()
 
-    def record(call: Call) -> Any:
-        spread.add(copied(call))
-        return original(*call.args, **call.kwargs)
+    def record(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            spread.add(Call(args, kwargs).copied())
+        return original(*args, **kwargs)
 
     with intercepted(owner, name, record):
         yield spread.calls

@@ -1,9 +1,11 @@
 """`Session`: runs an ONNX file as a backend would, behind onnxruntime's interface."""
 
 import contextlib
+import functools
+import threading
 import types
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +39,8 @@ class ValueInfo:
 class Session(contextlib.AbstractContextManager["Session"]):
     """Runs an ONNX model with true half rounding, in the place of an onnxruntime session.
 
+    Any number of threads may call it, and their calls take turns.
+
     Args:
         model: A path, a ModelProto, an ``ir.Model`` or an ONNXProgram.
         target: The backend that must load the graph, and whose kernels are simulated.
@@ -61,21 +65,30 @@ class Session(contextlib.AbstractContextManager["Session"]):
             remedy = "Legalize it for that target" if found.kind == "unloadable" else "Mend it"
             raise DtypeError(f"The graph is {found.kind}{where}: {found.reason}. {remedy}.")
         self._inputs = fed_inputs(graph)
-        self._runner: Runner
+        self._defaults = [value for value in graph.graph.inputs if value.is_initializer()]
+        self._lock, self._runners = threading.RLock(), dict[frozenset[str], Runner]()
+        self._open: Callable[[ir.Model], Runner]
         with contextlib.ExitStack() as resources:
             if run_file := resources.enter_context(started(runner)):
                 path = resources.enter_context(file_of(model, graph))
-                self._runner = RealRunner(run_file, path, graph.graph)
+                self._open = functools.partial(RealRunner, run_file, path)
             else:
-                self._runner = StrictRunner(graph, backend).for_many_calls()
-            self.close = weakref.finalize(self, resources.pop_all().close)
+                self._open = lambda model: StrictRunner(model, backend).for_many_calls()
+            self._runners[frozenset()] = self._open(graph)
+            self._release = weakref.finalize(self, resources.pop_all().close)
+        self._needs_resources = run_file is not None
+
+    def close(self) -> None:
+        """Ends the runner's process, once the call that is under way has returned."""
+        with self._lock:
+            self._release()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         """All outputs, for tensors in the order of the inputs."""
-        return self._runner(*fitted(self._inputs, inputs))
+        return self._run(frozenset(), fitted(self._inputs, inputs))
 
     def run(
         self,
@@ -86,19 +99,37 @@ class Session(contextlib.AbstractContextManager["Session"]):
         """The named outputs, or all. bfloat16 goes in and out as an array of ``ml_dtypes``."""
         taken = [str(value.name) for value in self._inputs]
         given = [str(value.name) for value in self.model.graph.outputs]
-        if set(input_feed) != set(taken):
+        overridden = frozenset(input_feed) & {str(value.name) for value in self._defaults}
+        if set(input_feed) - overridden != set(taken):
             raise InputError(
                 f"The graph takes {taken}, but got {list(input_feed)}. Feed each once."
             )
         if unknown := [name for name in output_names or () if name not in given]:
             raise InputError(f"The graph has no output {unknown[0]!r}. Use some of {given}.")
-        feeds = (input_feed[name] for name in taken)
-        results = self(*(tensor_from(x) if isinstance(x, np.ndarray) else x for x in feeds))
-        by_name = dict(zip(given, results, strict=True))
+        inputs = [value for value in self.model.graph.inputs if value.name in input_feed]
+        arrays = (input_feed[str(value.name)] for value in inputs)
+        feeds = fitted(inputs, [tensor_from(x) if isinstance(x, np.ndarray) else x for x in arrays])
+        by_name = dict(zip(given, self._run(overridden, feeds), strict=True))
         return [_as_array(by_name[name]) for name in output_names or given]
+
+    def _run(self, overridden: frozenset[str], feeds: list[torch.Tensor]) -> list[torch.Tensor]:
+        # A runner has one pipe or one set of buffers, and the simulation maps weights on first use.
+        with self._lock:
+            if self._needs_resources and not self._release.alive:
+                raise InputError("The session is closed, and its runner with it. Open a new one.")
+            if overridden not in self._runners:
+                model = self.model.clone()
+                for name in overridden:
+                    model.graph.initializers.pop(name).const_value = None
+                self._runners[overridden] = self._open(model)
+            return self._runners[overridden](*feeds)
 
     def get_inputs(self) -> list[ValueInfo]:
         return list(map(_described, self._inputs))
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        """The weights that are inputs too, and so may be fed to `run`."""
+        return list(map(_described, self._defaults))
 
     def get_outputs(self) -> list[ValueInfo]:
         return list(map(_described, self.model.graph.outputs))

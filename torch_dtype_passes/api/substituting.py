@@ -1,28 +1,32 @@
 """`substitute`: a module's calls run an ONNX file, inside the user's own pipeline."""
 
 import contextlib
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..backends.feeds import fed_inputs
+from ..backends.feeds import fed_inputs, fitted
 from ..backends.target import Target
 from ..compat.trees import leaf_paths, tree_flatten, tree_leaves
 from ..errors import InputError
-from ..exporter.adapting import by_name, caches_in, with_plain_caches
+from ..exporter.adapting import by_name, caches_in, method_of, with_plain_caches
 from ..exporter.call_record import CallRecord, by_path
+from ..exporter.interception import intercepted, original_methods
 from ..exporter.kv_caches import copy_of, is_cache, refilled
 from ..fx.execution import own_random_numbers, tensors_in
 from ..onnx.graphs import TO_TORCH
 from ..onnx.loading import AnyModel
+from ..rules.lattice import HALVES
 from ..verification.output_order import pair_outputs
 from ..verification.plain_calls import plain_call, wanted_by
 from ..verification.real_backend import RunFile
+from ..verification.same_function import find_other_output
 from ..verification.samples import Call
-from .intercepting import copied, intercepted, method_of
 from .session import Session
 
 _ONLY_SHAPES_THE_RESULT = "return_dict"
@@ -39,7 +43,8 @@ def substitute(
     """Inside this block, the module's calls run the file in a `Session`, which it yields.
 
     They take the same arguments, and give results of the same structure, dtypes and device. To
-    learn that structure, the module itself runs once, on copies of its first call.
+    learn that structure, the module itself runs once, on copies of its first call. A file whose
+    answer to that call is plainly another function's is refused.
 
     Args:
         module: A module, or a bound method of one. It is restored however the block ends.
@@ -47,7 +52,7 @@ def substitute(
     owner, name = method_of(module, "substitute")
     with (
         Session(file, target=target, runner=runner) as session,
-        intercepted(owner, name, _Substitute(getattr(owner, name), session)),
+        intercepted(owner, name, _Substitute(owner, getattr(owner, name), session)),
     ):
         yield session
 
@@ -59,58 +64,71 @@ class _Form:
     result: Any
     arguments: dict[int, str]  # For each cache in it that was passed in, the argument's name.
     positions: list[int]
+    constants: dict[int, Any]  # By position, the numbers and strings that export found fixed.
 
 
 class _Substitute:
-    def __init__(self, function: Callable[..., Any], session: Session) -> None:
-        self._function, self._session = function, session
+    def __init__(
+        self, module: torch.nn.Module, function: Callable[..., Any], session: Session
+    ) -> None:
+        self._module, self._function, self._session = module, function, session
         self._inputs, self._wanted = fed_inputs(session.model), wanted_by(session.model)
         self._record = CallRecord.of_model(session.model)
         self._constants = self._record.constants if self._record else None
-        parameters = inspect.signature(function).parameters.values()
-        self._defaults = {p.name: repr(p.default) for p in parameters if p.default is not p.empty}
+        self._parameters = inspect.signature(function).parameters
         self._forms: dict[str, _Form] = {}
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(args, kwargs)
         leaves = by_path(by_name(self._function, *plain_call(self._function, call, self._wanted)))
         paths = self._paths_of_inputs(leaves)
-        constants = {path: repr(leaf) for path, leaf in leaves.items() if path not in paths}
+        constants = {path: _as_text(leaf) for path, leaf in leaves.items() if path not in paths}
         self._require_same_constants(constants)
         feeds = [
             _as_fed(leaves[p], TO_TORCH[v.dtype]) for p, v in zip(paths, self._inputs, strict=True)
         ]
         try:
-            outputs = self._session(*feeds)
+            outputs = self._session(*(feeds := fitted(self._inputs, feeds)))
         except InputError as error:
             raise _misfit(f"{error} Axes that vary must be dynamic") from None
         if (key := repr(constants)) not in self._forms:
-            self._forms[key] = self._learn(call, outputs)
+            self._forms[key] = self._learn(call, feeds, outputs)
+            self._constants = constants if self._constants is None else self._constants
         return self._shaped(self._forms[key], outputs, call)
 
     def _paths_of_inputs(self, leaves: dict[str, Any]) -> list[str]:
-        """A file from elsewhere is matched by its inputs' names, or else by their order."""
+        """In a file from elsewhere, only inputs that are named like no argument go by order."""
         tensors, wanted = [p for p, x in leaves.items() if torch.is_tensor(x)], list(self._wanted)
+        if self._record is None:
+            order = {name: position for position, name in enumerate(self._parameters)}
+            tensors.sort(key=lambda path: order.get(path.partition(".")[0], len(order)))
+            # The stock exporter writes a path with underscores, and in lower case.
+            known = {path.replace(".", "_").lower(): path for path in (*order, *leaves)}
+            known |= {path: path for path in (*order, *leaves)}
+            named = {name: known[name] for name in wanted if name in known}
+            # An input that is named after a list or a dict says nothing of which part it is.
+            named = {n: p for n, p in named.items() if not any(_is_in(t, p) for t in tensors)}
+            others = (path for path in tensors if path not in named.values())
+            wanted = [named.get(name) or next(others, name) for name in wanted]
         if all(leaves.get(path) is not None for path in wanted) and set(tensors) <= set(wanted):
             return wanted
-        if self._record is None and len(tensors) == len(wanted):
-            names = list(inspect.signature(self._function).parameters)
-            order = {name: position for position, name in enumerate(names)}
-            return sorted(tensors, key=lambda path: order.get(path.partition(".")[0], len(order)))
-        raise _misfit(f"The file takes {wanted}, and the call has the tensors {tensors}")
+        raise _misfit(
+            f"The file takes {list(self._wanted)}, and the call has the tensors {tensors}"
+        )
 
     def _require_same_constants(self, given: dict[str, str]) -> None:
-        if self._constants is None:
-            self._constants = given
-        for path in (given.keys() | self._constants.keys()) - {_ONLY_SHAPES_THE_RESULT}:
-            usual = self._defaults.get(path, "None")
-            now, then = given.get(path, usual), self._constants.get(path, usual)
+        held = given if self._constants is None else self._constants
+        for path in (given.keys() | held.keys()) - {_ONLY_SHAPES_THE_RESULT}:
+            default = getattr(self._parameters.get(path), "default", None)
+            usual = repr(None if default is inspect.Parameter.empty else default)
+            now, then = given.get(path, usual), held.get(path, usual)
             if now != then:
                 raise _misfit(f"The file holds {path} fixed at {then}, and the call has {now:.60}")
 
-    def _learn(self, call: Call, outputs: list[torch.Tensor]) -> _Form:
-        call = copied(call)
-        caches = caches_in(self._function, *call)
-        with torch.no_grad(), own_random_numbers(tensors_in(tuple(call))):
+    def _learn(self, call: Call, feeds: list[torch.Tensor], outputs: list[torch.Tensor]) -> _Form:
+        call, model = call.copied(), self._session.model
+        caches, given = caches_in(self._function, *call), tensors_in(tuple(call))
+        with torch.no_grad(), own_random_numbers(given), original_methods():
             result = self._function(*call.args, **call.kwargs)
         passed = {id(cache): name for name, cache in caches.items()}
         if lost := passed.keys() - set(map(id, tree_leaves(result))):
@@ -118,14 +136,29 @@ class _Substitute:
                 f"The module updates {passed[lost.pop()]} and does not return it, so no file can"
             )
         plain = with_plain_caches(result)
-        names = [str(value.name) for value in self._session.model.graph.outputs]
-        return _Form(
-            result, passed, pair_outputs(names, outputs, tree_leaves(plain), leaf_paths(plain))
+        names, leaves = [str(value.name) for value in model.graph.outputs], tree_leaves(plain)
+        positions = pair_outputs(names, outputs, leaves, leaf_paths(plain))
+        want = [torch.as_tensor(leaves[position]) for position in positions]
+        tensors = [*given, *want, *self._module.parameters()]
+        is_half = any(
+            x.dtype in HALVES or torch.is_autocast_enabled(x.device.type) for x in tensors
         )
+        if other := find_other_output(model, feeds, outputs, want, is_half):
+            raise InputError(
+                f"The file computes something else than the module: on the first call, its output "
+                f"{other}. Export it from this module, with these weights and arguments."
+            )
+        fixed = self._record.results if self._record else {}
+        constants = {
+            position: leaf
+            for position, (path, leaf) in enumerate(zip(leaf_paths(plain), leaves, strict=True))
+            if isinstance(leaf, int | float | str) and fixed.get(".".join(path)) == repr(leaf)
+        }
+        return _Form(result, passed, positions, constants)
 
     def _shaped(self, form: _Form, outputs: list[torch.Tensor], call: Call) -> Any:
-        """A tensor that the file does not give is None."""
-        given, count = dict(zip(form.positions, outputs, strict=True)), 0
+        """What the file does not give is None, and never a part of the first call's result."""
+        given, count = form.constants | dict(zip(form.positions, outputs, strict=True)), 0
         arguments, (parts, spec) = by_name(self._function, *call), tree_flatten(form.result)
         for position, part in enumerate(parts):
             own, inner = tree_flatten(with_plain_caches(part))
@@ -138,16 +171,27 @@ class _Substitute:
         return spec.unflatten(parts)
 
 
+def _is_in(path: str, container: str) -> bool:
+    return path.startswith(f"{container}.")
+
+
+def _as_text(constant: Any) -> str:
+    """The ``repr`` of a long array leaves out its middle."""
+    if isinstance(constant, np.ndarray):
+        return f"an array {hashlib.sha256(constant.tobytes()).hexdigest()[:16]}{constant.shape}"
+    return repr(constant)
+
+
 def _as_fed(value: Any, dtype: torch.dtype) -> Any:
     is_float = torch.is_tensor(value) and value.is_floating_point() and dtype.is_floating_point
     return value.to(dtype) if is_float else value
 
 
-def _like(own: Any, output: torch.Tensor | None) -> Any:
+def _like(own: Any, output: Any) -> Any:
+    if not torch.is_tensor(output):
+        return output
     if not torch.is_tensor(own):
-        return own if output is None else output.item()
-    if output is None:
-        return None
+        return output.item()
     return (torch.view_as_complex(output) if own.is_complex() else output).to(own)
 
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ..onnx.building import Builder, apply_rewrite
-from ..onnx.graphs import DataType, constant_of, is_op, operand, values_read
+from ..onnx.graphs import READS_SHAPE, DataType, constant_of, is_op, operand, values_read
 
 
 def _rank(value: ir.Value) -> int | None:
@@ -13,35 +13,40 @@ def _rank(value: ir.Value) -> int | None:
 def made_by(value: ir.Value, op_type: str) -> ir.Node | None:
     """The value's producer behind any casts, if it is that op."""
     producer = value.producer()
-    if producer and is_op(producer, "Cast"):
+    if producer and is_op(producer, "Cast", "Identity"):
         return made_by(operand(producer), op_type)
     return producer if is_op(producer, op_type) else None
 
 
-def keep_apart(node: ir.Node, index: int, rank: int) -> None:
+def keep_apart(node: ir.Node, index: int) -> None:
     """Puts a Reshape that changes nothing in front of an operand. An Identity would be removed."""
-    value, op = operand(node, index), Builder(node)
-    same = op("Reshape", value, op.constant([0] * rank, DataType.INT64))
+    value = operand(node, index)
+    op, rank = Builder(node, value.dtype), _rank(value)
+    if rank is None:
+        shape = op("Shape", value, to_dtype=DataType.INT64)
+    else:
+        shape = op.constant([0] * rank, DataType.INT64)
+    same = op("Reshape", value, shape)
     same.shape = value.shape
     node.replace_input_with(index, same)
 
 
-def _batch_transposes(matmul: ir.Node) -> dict[int, int]:
+def _batch_transposes(matmul: ir.Node) -> list[int]:
     """A session crashes on Transpose, Cast, MatMul if it starts to fuse them and cannot.
 
     That takes a Transpose that moves the first axis behind the batch axes, as after a `batch_first`
     GRU, and operands of two ranks. For float16, the session adds the Cast itself.
 
-    Returns the rank of each such operand, by its index.
+    Returns the index of each such operand.
     """
-    ranks, found = set(map(_rank, values_read(matmul))), {}
+    ranks, found = set(map(_rank, values_read(matmul))), []
     for index in (0, 1) if len(ranks) == 2 or None in ranks else ():
         value = operand(matmul, index)
         transpose = made_by(value, "Transpose")
         if transpose and (transpose is not value.producer() or value.dtype == DataType.FLOAT16):
             order = list(transpose.attributes.get_ints("perm", ()))
             if len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)):
-                found[index] = len(order)
+                found.append(index)
     return found
 
 
@@ -63,9 +68,31 @@ def _with_a_column(op: Builder, matrix: ir.Value, vector: ir.Value) -> ir.Value:
     return op("Squeeze", product, axes=[len(matrix.shape or ()) - 1])
 
 
+def _has_a_quantized_weight_in_a_body(product: ir.Node) -> bool:
+    """A session fuses DequantizeLinear and the product into MatMulNBits.
+
+    In a subgraph that gives zeros in float16, and fails to load if the weight lies further out.
+    """
+    weight, graph = operand(product, 1), product.graph
+    dequantize = weight.producer()
+    is_in_a_body = graph is not None and not graph.opset_imports
+    if dequantize is None or not is_op(dequantize, "DequantizeLinear") or not is_in_a_body:
+        return False
+    operands = list(values_read(dequantize))
+    is_stored = all(constant_of(value) is not None for value in operands)
+    is_own = all(value.graph is graph for value in operands)
+    return is_stored and (weight.dtype == DataType.FLOAT16 or not is_own)
+
+
+def _guard_weight(product: ir.Node) -> None:
+    if _has_a_quantized_weight_in_a_body(product):
+        keep_apart(product, 1)
+
+
 def _guard_matmul(matmul: ir.Node) -> None:
-    for index, rank in _batch_transposes(matmul).items():
-        keep_apart(matmul, index, rank)
+    _guard_weight(matmul)
+    for index in _batch_transposes(matmul):
+        keep_apart(matmul, index)
     if _may_lose_a_transpose(matmul):
         apply_rewrite(matmul, _with_a_column)
 
@@ -86,30 +113,83 @@ def _is_a_norm(x: ir.Value, power: ir.Node, mean: ir.Node) -> bool:
     return is_square and has_rows and is_centred_plainly and _keeps_its_axes(mean)
 
 
+def _variance_of(division: ir.Node) -> tuple[ir.Node, ir.Node] | None:
+    """The Pow and the ReduceMean in ``x / sqrt(mean(x ** p) + eps)``."""
+    root = made_by(operand(division, 1), "Sqrt")
+    total = root and made_by(operand(root), "Add")
+    for term in values_read(total) if total else ():
+        if (mean := made_by(term, "ReduceMean")) and (power := made_by(operand(mean), "Pow")):
+            return power, mean
+    return None
+
+
 def _is_a_false_norm(division: ir.Node) -> bool:
     """A session takes ``x / sqrt(mean(x ** p) + eps)`` for a layer norm on too little evidence.
 
     It overlooks the exponent, ``keepdims`` and the order in ``x - mean``, and fails on a vector.
     """
-    root = made_by(operand(division, 1), "Sqrt")
-    total = root and made_by(operand(root), "Add")
-    for term in values_read(total) if total else ():
-        if (mean := made_by(term, "ReduceMean")) and (power := made_by(operand(mean), "Pow")):
-            return not _is_a_norm(operand(division), power, mean)
-    return False
+    variance = _variance_of(division)
+    return variance is not None and not _is_a_norm(operand(division), *variance)
+
+
+def _scaled_dtype(node: ir.Node) -> DataType | None:
+    """That of the Mul which reads the node's result, behind any casts."""
+    readers = node.outputs[0].consumers()
+    if len(readers) == 1 and is_op(readers[0], "Cast", "Identity"):
+        return _scaled_dtype(readers[0])
+    return readers[0].outputs[0].dtype if len(readers) == 1 and is_op(readers[0], "Mul") else None
+
+
+def _source_dtype(value: ir.Value) -> DataType | None:
+    """The dtype that it was cast from, or else its own."""
+    producer = value.producer()
+    if producer is None or not is_op(producer, "Cast", "Identity"):
+        return value.dtype
+    source = operand(producer)
+    return _source_dtype(source) if source.dtype == value.dtype else source.dtype
+
+
+def _mean_of_a_mistyped_norm(division: ir.Node) -> ir.Node | None:
+    """The first node of a layer norm that would get an input and a scale of two dtypes.
+
+    The fusion swallows the casts inside the norm, and one in front that nothing else reads.
+    From opset 17 the fused op has one type for both, so the session then fails to load.
+    """
+    centring = made_by(operand(division), "Sub") if (division.version or 17) >= 17 else None
+    mean = centring and made_by(operand(centring, 1), "ReduceMean")
+    if mean is None or not _variance_of(division) or not (scale := _scaled_dtype(division)):
+        return None
+    x = operand(mean)
+    others = [node for node in x.consumers() if node is not mean and not is_op(node, "Sub")]
+    # A session may fold a Shape away before it fuses.
+    dtypes = {_source_dtype(x)} if all(is_op(node, *READS_SHAPE) for node in others) else set()
+    if others or x.is_graph_output() or len(x.consumers()) > 2:
+        dtypes.add(x.dtype)
+    return None if dtypes == {scale} else mean
 
 
 def _guard_division(division: ir.Node) -> None:
-    if _is_a_false_norm(division) and (rank := _rank(operand(division, 1))) is not None:
-        keep_apart(division, 1, rank)
+    if _is_a_false_norm(division):
+        keep_apart(division, 1)
+    elif mean := _mean_of_a_mistyped_norm(division):
+        if (x := operand(mean)).dtype != _scaled_dtype(division):
+            keep_apart(division, 1)
+            return
+        # Only the cast in front is at fault. Behind a Reshape, the norm itself still fuses.
+        keep_apart(mean, 0)
+        for centring in mean.outputs[0].consumers():
+            if is_op(centring, "Sub") and operand(centring) is x:
+                centring.replace_input_with(0, operand(mean))
 
 
-FUSION_GUARDS = {"Div": _guard_division, "MatMul": _guard_matmul}
+FUSION_GUARDS = {"Div": _guard_division, "Gemm": _guard_weight, "MatMul": _guard_matmul}
 
 
 def lacks_a_guard(model: ir.Model) -> bool:
+    """Whether a default session may give another answer than the graph, or crash on it."""
     return any(
         (is_op(node, "Div") and _is_a_false_norm(node))
         or (is_op(node, "MatMul") and (_batch_transposes(node) or _may_lose_a_transpose(node)))
+        or (is_op(node, "Gemm", "MatMul") and _has_a_quantized_weight_in_a_body(node))
         for node in model.graph.all_nodes()
     )

@@ -110,7 +110,7 @@ def _loop(node: ir.Node, operands: list[Any], body: Callable[..., list[Any]]) ->
     (trips, condition), carried = [*operands, None, None][:2], operands[2:]
     goes_on, rows = np.array(True) if condition is None else condition, []
     for trip in itertools.count() if trips is None else range(int(trips.item())):
-        if condition is not None and not goes_on.item():
+        if not goes_on.item():  # onnxruntime obeys the body even if the node has no condition.
             break
         goes_on, *results = body(np.array(trip), goes_on, *carried)
         carried = results[: len(carried)]

@@ -19,11 +19,12 @@ def require_onnxruntime(purpose: str) -> Any:
     return onnxruntime
 
 
-def new_session(model: bytes, threads: int = 0) -> Any:
-    """A CPU session that runs the graph as written, and logs nothing."""
+def new_session(model: bytes, threads: int = 0, *, optimized: bool = False) -> Any:
+    """A CPU session that logs nothing. Unless ``optimized``, it runs the graph as written."""
     ort = require_onnxruntime("Running an ONNX graph")
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     # Many short-lived sessions take turns: none may keep its memory or a core to itself.

@@ -19,6 +19,7 @@ import torch
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..onnx.backend import Backend
+from ..onnx.building import note_opset
 from ..onnx.external_weights import (
     LARGEST_IN_MEMORY,
     load_small_weights,
@@ -80,6 +81,7 @@ class StrictRunner:
         InlineFunctions()(model)
         move_external_weights_out_of_bodies(model)
         SettleDtypes()(model)
+        note_opset(model)
         rounding = Rounding(target, rounds)
         rounding.write_out_kernels(model)
         faulty = {node for node in model.graph.all_nodes() if _has_the_cpus_faults(node, target)}

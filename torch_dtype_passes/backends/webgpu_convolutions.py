@@ -95,7 +95,7 @@ def _pad_beforehand(conv: ir.Node) -> None:
         conv.replace_input_with(0, _padded(Builder(conv), operand(conv), pads))
         for name in ("pads", "auto_pad"):
             conv.attributes.pop(name, None)
-    keep_apart(conv, 0, count + 2)
+    keep_apart(conv, 0)
 
 
 def mixes_groups(conv: ir.Node) -> bool:

@@ -1,10 +1,12 @@
 """The command line. It imports torch only once the arguments are parsed."""
 
+import errno
 import logging
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from tempfile import gettempdir
 
 from ..errors import DtypeError, InputError
 from .arguments import build_parser, error_as_json
@@ -25,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not options.debug:
             _silence_torch()
         with importing.users_modules(options.imports):
+            # It is imported first, so that its module is among the files that the command reads.
+            options.metric = importing.metric_named(getattr(options, "metric", None))
             return int(getattr(commands, options.command)(options))
     except KeyboardInterrupt:
         return 130
@@ -56,6 +60,8 @@ def _silence_torch() -> None:
 
 
 def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}. Free some space beside the output and in {gettempdir()}."
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}. Check the path."
     return " ".join(str(error).split()) or type(error).__name__

@@ -205,7 +205,13 @@ def _add_lowering(lowering: Any, *for_nodes: str) -> None:
         help="keep in float32; repeatable",
     )
     lowering.add_argument(
-        "--lower-io", action="store_true", help="make inputs and outputs half too"
+        "--lower-io",
+        action="store_true",
+        default=None,
+        help="make inputs and outputs half too; default: as in the plan",
+    )
+    lowering.add_argument(
+        "--no-lower-io", dest="lower_io", action="store_false", help="whatever the plan says"
     )
     lowering.add_argument(
         "--lower-io-name",

@@ -12,11 +12,11 @@ from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from ..api import exporting
+from ..atomic import data_paths
 from ..backend_names import DEFAULT_TARGET, target_of_runner
 from ..backends.target import Target, as_target
 from ..compat.operators import OpOverload, OpOverloadPacket
 from ..errors import InputError
-from ..exporter.saving import save
 from ..onnx.loading import as_model
 from ..precision import lowering
 from ..precision_plan import PrecisionPlan
@@ -34,12 +34,11 @@ from .files import (
     load_inputs,
     load_program,
 )
-from .importing import metric_named
 
 
 def export(options: Namespace) -> int:
     check_destinations(
-        [options.output, Path(f"{options.output}.data"), options.html, options.save_plan],
+        [options.output, *data_paths(options.output), options.html, options.save_plan],
         [options.program, options.plan, *(options.samples or ())],
     )
     opmath, program, base = _opmath(options), load_program(options.program), options.target
@@ -64,7 +63,7 @@ def export(options: Namespace) -> int:
 def lower(options: Namespace) -> int:
     model = as_model(options.onnx, "lower")
     check_destinations(
-        [options.output, Path(f"{options.output}.data"), options.html, options.save_plan],
+        [options.output, *data_paths(options.output), options.html, options.save_plan],
         [options.onnx, options.plan, *(options.samples or ()), *data_files(model)],
     )
     base = options.target
@@ -88,16 +87,15 @@ def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
 
 def _terms(options: Namespace) -> dict[str, Any]:
     """The arguments of `lower_precision` that a program and a file share."""
-    terms = {name: getattr(options, name) for name in ("rescale", "runner", "plan")}
-    terms["metric"] = metric_named(options.metric)
-    terms["lower_io"] = options.lower_io or options.lower_io_name
+    terms = {name: getattr(options, name) for name in ("rescale", "runner", "plan", "metric")}
+    terms["lower_io"] = options.lower_io or options.lower_io_name or options.lower_io
     return terms | ({} if options.tolerance is None else {"tolerance": options.tolerance})
 
 
 def legalize(options: Namespace) -> int:
     model = as_model(options.onnx, "legalize")
     check_destinations(
-        [options.output, Path(f"{options.output}.data"), options.html],
+        [options.output, *data_paths(options.output), options.html],
         [options.onnx, *data_files(model)],
     )
     target = Target(str(options.target), allow_narrowing=options.allow_narrowing)
@@ -107,9 +105,9 @@ def legalize(options: Namespace) -> int:
 
 def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -> int:
     report = explanation.explain(onnx_program)
+    onnx_program.save(options.output, external_data=external_data)
     if options.html:
         report.to_html(options.html)
-    save(onnx_program, options.output, external_data=external_data)
     if getattr(options, "save_plan", None) and report.plan:
         report.plan.save(options.save_plan)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
@@ -155,7 +153,7 @@ def verify(options: Namespace) -> int:
         judged if options.runner else model,  # A runner opens the file itself.
         samples=samples,
         tolerance=options.tolerance,
-        metric=metric_named(options.metric),
+        metric=options.metric,
         target=options.target,
         runner=options.runner,
         progress=True,

@@ -1,5 +1,6 @@
 """The command line's files, with one clear error for a bad one."""
 
+import os
 import re
 import sys
 import zipfile
@@ -21,7 +22,10 @@ _KNOWN_HOMES = {"grouped_mm_fallback": "transformers.integrations.moe"}
 
 
 def check_destinations(destinations: list[Path | None], sources: list[Path | None]) -> None:
-    taken = {_identity(path) for path in sources if path}
+    """Raises if one cannot be written, or is a source, an imported module or another of them."""
+    names = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    modules = (Path(name) for name in names if isinstance(name, str))
+    taken = {_identity(path) for path in (*sources, *modules) if path}
     for path in filter(None, destinations):
         require_writable(path)
         if _identity(path) in taken:
@@ -33,7 +37,7 @@ def check_destinations(destinations: list[Path | None], sources: list[Path | Non
 
 def _identity(path: Path) -> object:
     """The same for every name of one file."""
-    return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else path.resolve()
+    return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else os.path.realpath(path)
 
 
 def data_files(program: ExportedProgram | ir.Model) -> set[Path]:

@@ -14,11 +14,24 @@ from ..compat.programs import shape_env_of
 from ..compat.size_assumptions import noting_size_assumptions
 from ..compat.trees import tree_map
 from ..fx.size_warnings import warn_about_size_assumptions, warn_about_sizes_of_one
+from .interception import original_methods
 from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
 
 
 def is_method(model: object) -> bool:
-    return inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module)
+    """It goes by attributes, since a method that is being recorded is no method object."""
+    return callable(model) and isinstance(getattr(model, "__self__", None), torch.nn.Module)
+
+
+def method_of(model: Any, function: str) -> tuple[torch.nn.Module, str]:
+    """The module, and the name of its method that is meant."""
+    if isinstance(model, torch.nn.Module):
+        return model, "forward"
+    if not is_method(model):
+        raise TypeError(f"{function} takes an nn.Module or a method of one, not {model!r:.60}.")
+    # A decorator may have given it another name than the class has for it.
+    members = (item for kind in type(model.__self__).__mro__ for item in vars(kind).items())
+    return model.__self__, next((n for n, f in members if f is model.__func__), model.__name__)
 
 
 def as_module(model: Any) -> Any:
@@ -115,7 +128,7 @@ def capture(
 ) -> tuple[torch.nn.Module, ExportedProgram]:
     """The module that was captured, and its program. Only a capture shows a cache in a result."""
     try:
-        with noting_size_assumptions() as assumptions:
+        with original_methods(), noting_size_assumptions() as assumptions:
             program = onnx_exporter.capture(module, args, kwargs, shapes, verbose)
     except Exception as error:
         if has_plain_caches(module) or "Cache" not in str(error):

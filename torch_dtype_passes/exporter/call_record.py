@@ -24,10 +24,12 @@ class CallRecord:
     Attributes:
         inputs: The place of each of the graph's inputs.
         constants: The ``repr`` of each argument that the graph holds fixed.
+        results: The ``repr`` of each part of the result that is the same in every call.
     """
 
     inputs: list[str]
     constants: dict[str, str]
+    results: dict[str, str]
 
     @staticmethod
     def of_program(program: ExportedProgram) -> "CallRecord":
@@ -37,9 +39,8 @@ class CallRecord:
         called = program.module_call_graph[0].signature
         names = (called and called.forward_arg_names) or [f"arg{i}" for i in range(len(args))]
         places = by_path(dict(zip(names, args, strict=False)) | kwargs)
-        fixed = {path: arg for path, arg in places.items() if isinstance(arg, ConstantArgument)}
-        inputs = [path for path in places if path not in fixed]
-        return CallRecord(inputs, {path: repr(arg.value) for path, arg in fixed.items()})
+        inputs = [path for path, arg in places.items() if not isinstance(arg, ConstantArgument)]
+        return CallRecord(inputs, _constants_in(places), _constants_in(_results_of(program)))
 
     @staticmethod
     def of_model(model: ir.Model) -> "CallRecord | None":
@@ -47,7 +48,9 @@ class CallRecord:
         data = json.loads(model.metadata_props.get(_CALL_KEY, "{}"))
         count = sum(not value.is_initializer() for value in model.graph.inputs)
         fits = "inputs" in data and len(data["inputs"]) == count
-        return CallRecord(data["inputs"], data["constants"]) if fits else None
+        return (
+            CallRecord(data["inputs"], data["constants"], data.get("results", {})) if fits else None
+        )
 
     def store_in(self, model: ir.Model) -> None:
         model.metadata_props[_CALL_KEY] = json.dumps(asdict(self))
@@ -58,12 +61,21 @@ def by_path(tree: Any) -> dict[str, Any]:
     return dict(zip(map(".".join, leaf_paths(tree)), tree_leaves(tree), strict=True))
 
 
+def _results_of(program: ExportedProgram) -> dict[str, Any]:
+    specs = program.graph_signature.output_specs
+    given = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    return by_path(program.call_spec.out_spec.unflatten(given))
+
+
+def _constants_in(places: Mapping[str, Any]) -> dict[str, str]:
+    return {p: repr(arg.value) for p, arg in places.items() if isinstance(arg, ConstantArgument)}
+
+
 def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
     """Of the graph's inputs and outputs: their paths. A cache comes out as ``present``."""
-    inputs, specs = CallRecord.of_program(program).inputs, program.graph_signature.output_specs
-    given = [spec.arg for spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    inputs = CallRecord.of_program(program).inputs
     outputs: list[str] = []
-    for path, arg in by_path(program.call_spec.out_spec.unflatten(given)).items():
+    for path, arg in _results_of(program).items():
         if not isinstance(arg, ConstantArgument):
             name = f"present.{found[1]}" if (found := _IN_A_CACHE.fullmatch(path)) else path
             name = name if name[:1].isidentifier() else f"output.{name}".rstrip(".")

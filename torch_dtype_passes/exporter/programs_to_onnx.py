@@ -21,6 +21,7 @@ from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from .call_record import CallRecord, name_axes
 from .pipeline import finish_translation
+from .saving import AtomicProgram
 from .translating import translate
 
 
@@ -61,7 +62,7 @@ class Exporter:
             record.for_graph(result.model).store_in(result.model)
             _name_outputs_as_in(program, result)
             MakeNamesUnique()(result.model)
-        return result
+        return AtomicProgram(result.model, result.exported_program)
 
 
 def _name_outputs_as_in(lowered: ExportedProgram, program: ONNXProgram) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -117,6 +117,30 @@ def load_weights_that_fit(model: ir.Model) -> None:
     _change_tensors(model, _loader(math.inf if fits else LARGEST_SMALL_WEIGHT), _loader(math.inf))
 
 
+def load_all_weights(model: ir.Model) -> None:
+    _change_tensors(model, _loader(math.inf), _loader(math.inf))
+
+
+def load_weights_from(model: ir.Model, files: Iterable[Path]) -> None:
+    """Reads into memory what the model would later read from these files, before they change."""
+    existing = [file for file in files if file.is_file()]
+
+    def load(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        source = tensor
+        while isinstance(source, _Converted):
+            source = source.source
+        is_affected = isinstance(source, ir.ExternalTensor) and any(
+            os.path.exists(source.path) and file.samefile(source.path) for file in existing
+        )
+        return _loader(math.inf)(tensor) if is_affected else tensor
+
+    _change_tensors(model, load, load)
+
+
+class _Converted(ir.LazyTensor):
+    source: ir.TensorProtocol
+
+
 def converted(
     tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1
 ) -> ir.TensorProtocol:
@@ -135,7 +159,9 @@ def converted(
 
     if tensor.size <= LARGEST_SMALL_WEIGHT:
         return convert()
-    return ir.LazyTensor(convert, dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    lazy = _Converted(convert, dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    lazy.source = tensor
+    return lazy
 
 
 def move_external_weights_out_of_bodies(model: ir.Model) -> None:
@@ -150,10 +176,11 @@ def move_external_weights_out_of_bodies(model: ir.Model) -> None:
 
 def _loader(most_elements: float) -> _Change:
     def load(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if isinstance(tensor, ir.ExternalTensor) and tensor.size <= most_elements:
-            (tensor,) = ir.external_data.convert_tensors_from_external([tensor])
-        elif isinstance(tensor, ir.LazyTensor) and tensor.size <= most_elements:
-            tensor = ir.tensor(tensor.numpy(), name=tensor.name)
+        if isinstance(tensor, _NOT_IN_MEMORY) and tensor.size <= most_elements:
+            # onnx-ir's own loader closes the mapping, which fails while others still read it.
+            array = tensor.numpy()
+            owned = array.copy() if isinstance(tensor, ir.ExternalTensor) else array
+            return ir.Tensor(owned, tensor.dtype, name=tensor.name)
         return tensor
 
     return load

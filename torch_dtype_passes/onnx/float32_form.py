@@ -19,7 +19,9 @@ from .passes.remove_redundant_casts import RemoveRedundantCasts
 from .passes.settle_dtypes import SettleDtypes
 from .tidying import infer_shapes
 
-_NAME_A_DTYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
+_NAME_A_DTYPE = (
+    "to dtype output_dtype output_datatype stash_type precision softmax_precision".split()
+)
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,21 @@ class Float32Form:
 
     Attributes:
         halves: The dtype that each half value had.
-        overridable: The weights that were listed as inputs too, and are not here.
+        overridable: The position among the inputs of each weight that was listed there too.
+            Here they are only weights, so that the analyses can read them.
     """
 
     model: ir.Model
     halves: dict[ir.Value, DataType]
-    overridable: list[str | None]
+    overridable: dict[str, int]
+
+    def with_all_inputs(self) -> tuple[ir.Model, dict[ir.Value, ir.Value]]:
+        """A copy to edit, and the twin of each value. No pass takes an input for a constant."""
+        copy = self.model.clone()
+        twins = dict(zip(values_in(self.model), values_in(copy), strict=True))
+        for name, position in self.overridable.items():
+            copy.graph.inputs.insert(position, copy.graph.initializers[name])
+        return copy, twins
 
 
 def float32_form(given: ir.Model) -> Float32Form:
@@ -43,9 +54,6 @@ def float32_form(given: ir.Model) -> Float32Form:
         note_names(model)
         require_valid(model, types=False)
         load_small_weights(model)
-        overridable = [value for value in model.graph.inputs if value.is_initializer()]
-        for value in overridable:
-            model.graph.inputs.remove(value)
         infer_shapes(model)
         SettleDtypes(repair=model.producer_name == "pytorch")(model)
         MakeNamesUnique()(model)
@@ -57,7 +65,15 @@ def float32_form(given: ir.Model) -> Float32Form:
         _widen(model, halves)
         LabelCasts()(model)
         RemoveRedundantCasts()(model)
-    return Float32Form(model, halves, [value.name for value in overridable])
+    return Float32Form(model, halves, hide_overridable_weights(model))
+
+
+def hide_overridable_weights(model: ir.Model) -> dict[str, int]:
+    """Takes the weights off the list of inputs, and returns where each was."""
+    found = {v: position for position, v in enumerate(model.graph.inputs) if v.is_initializer()}
+    for value in found:
+        model.graph.inputs.remove(value)
+    return {str(value.name): position for value, position in found.items()}
 
 
 def _forget_earlier_work(model: ir.Model) -> None:

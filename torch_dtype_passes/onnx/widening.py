@@ -30,6 +30,12 @@ _CANDIDATES = [getattr(DataType, name) for name in f"{_INTEGERS} FLOAT DOUBLE".s
 _QUANTIZED = re.compile("^Quantize|Quantized|^Q[A-Z]|NBits|Bnb4")
 
 
+def is_quantized(node: ir.Node) -> bool:
+    return bool(_QUANTIZED.search(node.op_type)) or is_op(
+        node, "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"
+    )
+
+
 def find_widening(node: ir.Node, signature: Signature, backend: Backend) -> Binding | None:
     """The narrowest dtypes that hold the node's own exactly, and that the backend runs."""
     options = {}

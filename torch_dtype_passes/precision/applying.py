@@ -23,7 +23,8 @@ from .weights import share_in_half, store_weights_in_half
 
 def ops_named(view: View, keys: Iterable[Key]) -> dict[Key, list[Op]]:
     """The ops that each key of a plan stands for."""
-    by_key, found = {key: [op] for op, key in view.keys.items()}, {}
+    ops = (op for op in view.ops if op.kind not in Kind.STORED | Kind.INPUT | Kind.OUTPUT)
+    by_key, found = {view.keys[op]: [op] for op in ops}, {}
     for module, name in keys:
         if name == EVERY_OP:
             inside = (

@@ -1,5 +1,6 @@
 """The samples with their float32 answers, and the error against those."""
 
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -28,9 +29,13 @@ class Calibration:
         self._as_call, self._as_result, self._folder = as_call, as_result, Path(folder)
         self._half, self._metric = options.half, options.metric
         self.order: list[int] = []  # The samples' numbers, the hardest first.
+        self.has_elements = False  # Whether any answer has something to compare.
 
     def add(self, call: Call, outputs: Sequence[Any]) -> None:
-        torch.save([tree_leaves(tuple(call)), list(outputs)], self._folder / str(len(self.order)))
+        # torch's own writer would report a full disk as a failed assertion.
+        torch.save([tree_leaves(tuple(call)), list(outputs)], buffer := io.BytesIO())
+        (self._folder / str(len(self.order))).write_bytes(buffer.getbuffer())
+        self.has_elements |= any(value.numel() for value in tensors_in(outputs))
         self.order.append(len(self.order))
 
     def __iter__(self) -> Iterator[tuple[int, Call, list[Any]]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ..backends.default_session import default_session_failure
 from ..backends.real.process import BackendError
 from ..backends.target import backend_for
 from ..errors import DtypeError
@@ -67,7 +68,7 @@ class FinalCheck:
             return error
         self._options.progress.step(f"Running it on {name_of_runner(run_file)}")
         with file_of(self.model, self.model) as path:
-            runner = RealRunner(run_file, path, self.model.graph)
+            runner = RealRunner(run_file, path, self.model)
             try:
                 self.runner_error = self._worst(replace(self._checker, only_runner=runner))
             except BackendError as failure:
@@ -88,6 +89,14 @@ class FinalCheck:
 
     def _worst(self, checker: Checker) -> float:
         return self._calibration.worst(lambda *sample: self._error_on(checker, *sample))
+
+    def require_loadable(self) -> None:
+        """The simulation fuses nothing, so only a real session can tell."""
+        if failure := default_session_failure(self.model, self._options.target.base):
+            raise DtypeError(
+                f"A default onnxruntime session would not load the lowered graph ({failure}). "
+                "Keep the ops that it names in float32, with keep_float32=."
+            )
 
     def culprit(self) -> Origin | None:
         """Where the graph first exceeds the tolerance on the hardest sample."""

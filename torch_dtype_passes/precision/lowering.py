@@ -62,7 +62,7 @@ def lower_precision(
     metric: Metric | None = None,
     rescale: bool = False,
     keep_float32: Opmath | Iterable[str] | None = None,
-    lower_io: bool | str | Iterable[str] = False,
+    lower_io: bool | str | Iterable[str] | None = None,
     dynamic_shapes: Any = None,
     target: str | Target = DEFAULT_TARGET,
     opset_version: int | None = None,
@@ -90,6 +90,7 @@ def lower_precision(
         keep_float32: Selects ops and modules that must stay in float32. For an ONNX model, a
             list of op types and patterns for node names will do.
         lower_io: The float inputs and outputs that become half: all, or names and patterns.
+            By default none, or those of the plan.
         dynamic_shapes: For a module, as in ``torch.export.export``. By default, the axes that
             differ within a list of samples.
         progress: Whether to print each step on stderr, once the run has taken two seconds.
@@ -126,7 +127,7 @@ def lower_precision(
     ends = _as_choice(lower_io)
     if plan is not None:
         plan = _read_plan(plan, dtype)
-        ends = ends or plan.lower_io
+        ends = plan.lower_io if lower_io is None else ends
         if tolerance is _DEFAULT_TOLERANCE and (plan.metric is None) == (metric is None):
             tolerance = plan.tolerance
         elif tolerance is _DEFAULT_TOLERANCE:
@@ -150,6 +151,11 @@ def lower_precision(
         for what, sample in given:
             space.options.progress.step(f"Measuring value ranges on {what}")
             space.add_sample(sample, what)
+        if not space.calibration.has_elements:
+            raise InputError(
+                "Every output is empty on the samples, so they prove nothing about half. Give "
+                "samples on which the model returns something."
+            )
         return lower_by_search(space, rescale) if plan is None else lower_by_plan(space, plan)
 
 
@@ -225,7 +231,7 @@ def _as_selection(keep_float32: Any, is_program: bool) -> Selection:
     return Selection(keep_float32 or False, "keep_float32")
 
 
-def _as_choice(lower_io: bool | str | Iterable[str]) -> bool | tuple[str, ...]:
+def _as_choice(lower_io: bool | str | Iterable[str] | None) -> bool | tuple[str, ...]:
     if isinstance(lower_io, bool | int | None):
         return bool(lower_io)
     return (lower_io,) if isinstance(lower_io, str) else tuple(lower_io)

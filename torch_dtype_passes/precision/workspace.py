@@ -95,7 +95,7 @@ class Workspace(abc.ABC):
     def describe(self, scales: Iterable[PlannedScale]) -> tuple[Scale, ...]:
         """As a report shows them. Call it before `rescale`, which changes the ranges."""
         described = []
-        for scale in (scale for scale in scales if scale.ops):
+        for scale in scales:
             ops = [op for found in ops_named(self.facts.view, scale.ops).values() for op in found]
             ends = ops[0].origin.module, ops[-1].origin.module
             described.append(Scale(scale.exponent, max(map(self.facts.largest, ops)), *ends))
@@ -136,6 +136,8 @@ class Workspace(abc.ABC):
     def finish(self, attempt: Attempt, error: float, would_scale: tuple[Scale, ...] = ()) -> Any:
         """The attempt's program, with the record of what was reached."""
         plan, check, options, view = attempt.plan, attempt.check, self.options, self.facts.view
+        if check is not None:
+            check.require_loadable()
         # The portable graph would keep ops in half that are wrong on that backend.
         is_bound = options.runner is not None or isinstance(options.backend, OnnxruntimeWebGpu)
         record = LoweringRecord(

@@ -140,6 +140,8 @@ class Verdict(Report):
         reference: ``"eager"``, or ``"file"`` for an ONNX model in float32, which has no eager.
         random_inputs: Whether the samples were random ones, for want of real ones.
         missing_metric: The metric that the graph was lowered by, if it was not given here.
+        uncompared: The outputs whose reference was empty or nowhere finite, on every sample.
+        proves_nothing: Whether it fails only because that holds for all outputs.
     """
 
     ok: bool
@@ -166,6 +168,8 @@ class Verdict(Report):
     reference: str = "eager"
     random_inputs: bool = False
     missing_metric: str | None = None
+    uncompared: tuple[str, ...] = ()
+    proves_nothing: bool = False
 
     def __bool__(self) -> bool:
         return self.ok
@@ -176,6 +180,8 @@ class Verdict(Report):
         if self.ok:
             exception = ", except where it is random" * any(o.is_random for o in self.outputs)
             return f"Passed: {how}, the graph is within its error limit{exception}"
+        if self.proves_nothing:
+            return "Failed: the samples prove nothing, since no reference output is a finite number"
         if self.first_divergence and self.first_divergence.kind in _REJECTIONS:
             return f"Failed: {_REJECTIONS[self.first_divergence.kind]}"
         if any(output.error > output.limit for output in self.outputs):
@@ -234,13 +240,18 @@ class Verdict(Report):
                 f"The graph was lowered by the metric {name}, and is judged by the default error. "
                 f"Pass metric=, or --metric MODULE:{name}."
             )
+        if self.uncompared and not self.proves_nothing:
+            names = list(self.uncompared)
+            remarks.append(
+                f"Empty or not finite in the reference, so untested: {', '.join(names)}."
+            )
         if self.left_out:
             remarks.append(f"Not in the graph, and so not judged: {', '.join(self.left_out)}.")
         if self.reference == "file" and not self.in_place_of_float32 and self.samples:
             remarks.append("Judged against the reference's graph in float32.")
         if self.in_place_of_float32:
             remarks.append(f"A {self.in_place_of_float32} graph, against a float32 model.")
-        if self.samples > 1:
+        if self.samples > 1 and not self.proves_nothing:
             remarks.append(
                 f"{self.samples - self.failed_samples} of {self.samples} samples pass. "
                 f"This is the worst, sample {self.worst_sample}."

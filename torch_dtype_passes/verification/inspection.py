@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..backends.default_session import default_session_failure
 from ..compat.tracing_lock import graph_work
 from ..onnx.backend import Backend
 from ..onnx.graphs import HALVES, MOVES_VALUES, DataType, bodies, is_op, is_sequence_op, name_of
@@ -20,6 +21,7 @@ class Rejection:
     kind: str  # "invalid", "unloadable" or "crash".
     node: ir.Node | None
     reason: str
+    remedy: str | None = None
 
 
 @graph_work()
@@ -40,6 +42,18 @@ def find_rejection(model: ir.Model, backend: Backend | None) -> Rejection | None
         if problem := _cannot(backend, node):
             return Rejection("unloadable", node, f"The target {backend.name!r} cannot {problem}")
     return None
+
+
+def find_broken_fusion(model: ir.Model, target: str) -> Rejection | None:
+    if (failure := default_session_failure(model, target)) is None:
+        return None
+    return Rejection(
+        "unloadable",
+        None,
+        f"The optimizer of a default onnxruntime session breaks it: {failure}",
+        "Pass the graph through torch_dtype_passes.legalize. If that has been done, open it with "
+        "graph_optimization_level=ORT_DISABLE_ALL.",
+    )
 
 
 def _cannot(backend: Backend, node: ir.Node) -> str | None:

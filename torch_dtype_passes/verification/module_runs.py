@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..compat.dispatch import in_place_of_each_op
 from ..compat.operators import OpOverload
 from ..compat.trees import tree_map
+from ..exporter.interception import original_methods
 from ..fx.execution import own_random_numbers, tensors_in
 from ..rules.schemas import bind, written_arguments
 from .runs import Widened
@@ -59,7 +60,7 @@ def _run(module: torch.nn.Module, parameters: Mapping[str, Any], call: Call, con
     tensors = [*parameters.values(), *tensors_in(tuple(call))]
     with torch.no_grad(), own_random_numbers(tensors), _keeping_attributes(module):
         state, arguments = tree_map(copied, (state, tuple(call)))
-        with _Converting(convert):
+        with _Converting(convert), original_methods():
             return torch.func.functional_call(module, {**parameters, **state}, *arguments)
 
 

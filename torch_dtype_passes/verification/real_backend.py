@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.onnx import ONNXProgram
 
+from ..backends.feeds import fed_inputs
 from ..backends.real.process import BackendProcess, require_runner_name
-from ..exporter.saving import save
+from ..exporter.saving import AtomicProgram
 from ..onnx.graphs import TO_TORCH
 from ..onnx.loading import AnyModel
 from .checking import Checker, SampleResult
@@ -77,7 +77,7 @@ def file_of(given: AnyModel, model: ir.Model) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        save(ONNXProgram(model, None), path, external_data=False)
+        AtomicProgram(model, None).save(path)
         yield str(path)
 
 
@@ -87,13 +87,12 @@ class RealRunner:
 
     run_file: RunFile
     path: str
-    graph: ir.Graph
+    model: ir.Model
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        taken = (value for value in self.graph.inputs if not value.is_initializer())
-        pairs = zip(taken, inputs, strict=True)
+        pairs = zip(fed_inputs(self.model), inputs, strict=True)
         arrays = {str(value.name): _as_array(feed, value) for value, feed in pairs}
-        return _as_outputs(self.run_file(self.path, arrays), self.graph.outputs)
+        return _as_outputs(self.run_file(self.path, arrays), self.model.graph.outputs)
 
 
 def with_runner(result: SampleResult, checker: Checker, runner: Runner) -> SampleResult:
@@ -147,4 +146,5 @@ def _as_outputs(returned: Any, values: Sequence[ir.Value]) -> list[torch.Tensor]
     tensors = (
         r.detach().cpu() if torch.is_tensor(r) else tensor_from(np.asarray(r)) for r in returned
     )
-    return [t.to(TO_TORCH[value.dtype]) for t, value in zip(tensors, values, strict=True)]
+    # A runner may fill the same buffers in its next call.
+    return [t.to(TO_TORCH[v.dtype], copy=True) for t, v in zip(tensors, values, strict=True)]

@@ -35,6 +35,8 @@ _REPORT = "please report it as a bug"
 
 
 def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target | None) -> Remedy:
+    if rejection.remedy:
+        return Remedy(rejection.remedy)
     if rejection.kind == "unloadable":
         assert target is not None
         return _name_the_target(target)

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves, tree_map
 from ..errors import InputError
-from ..exporter.kv_caches import holds_a_registered_cache
+from ..exporter.kv_caches import copy_of, holds_a_registered_cache, is_cache
 from ..fx.nodes import dtype_of
 from ..rules.lattice import HALVES, name_of
 
@@ -27,6 +27,18 @@ _REGISTERED_CACHE = (
 class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def copied(self) -> "Call":
+        """Later steps of a loop may write to the same tensors, arrays and caches."""
+
+        def copy(value: Any) -> Any:
+            if torch.is_tensor(value):
+                return value.detach().clone()
+            if isinstance(value, np.ndarray):
+                return value.copy()
+            return copy_of(value) if is_cache(value) else value
+
+        return Call(*tree_map(copy, tuple(self)))
 
 
 def numbered(samples: Iterable[Any]) -> Iterator[tuple[str, Any]]:

@@ -21,6 +21,7 @@ class Tally:
 
     Attributes:
         not_simulated: Why that was so, if it was.
+        compared: The positions of the outputs for which some sample had a finite reference.
     """
 
     def __init__(self, checker: Checker, runner: Runner | None) -> None:
@@ -28,6 +29,7 @@ class Tally:
         self.worst: list[SampleResult] = []
         self.count = self.failed = 0
         self.not_simulated: str | None = None
+        self.compared: set[int] = set()
 
     def add(self, case: Reference) -> Rejection | None:
         """Returns what went wrong, if the graph gives no outputs."""
@@ -37,6 +39,8 @@ class Tally:
             return Rejection("crash", error.node, f"On {case.name}: {error.reason}")
         if self._runner:
             result = with_runner(result, self.checker, self._runner)
+        references = enumerate(result.baseline.reference[i] for i in result.positions)
+        self.compared.update(i for i, want in references if torch.as_tensor(want).isfinite().any())
         self.count, self.failed = self.count + 1, self.failed + (not result.ok)
         self.worst = sorted([*self.worst, result], key=lambda kept: kept.badness, reverse=True)
         del self.worst[max(1, min(self.failed, _KEPT_FAILURES)) :]

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from ..backend_names import TARGETS, target_of_runner
+from ..backend_names import DEFAULT_TARGET, TARGETS, target_of_runner
 from ..backends.fusion_guards import lacks_a_guard
 from ..backends.onnxruntime_cpu import OnnxruntimeCpu
 from ..backends.target import Target, as_target, backend_for
@@ -32,12 +32,12 @@ from ..onnx.random_numbers import fix_draws, fixed_draws
 from ..reasons import TARGET_KEY
 from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
-from ..reports.verdict import Output, Verdict
+from ..reports.verdict import Output, Remedy, Verdict
 from ..rules.lattice import FLOATS, name_of
 from .cases import read_cases
 from .checking import Checker
 from .findings import Findings, describe_rejection
-from .inspection import Rejection, find_rejection
+from .inspection import Rejection, find_broken_fusion, find_rejection
 from .measure import Metric
 from .model_cases import ModelReference
 from .named_inputs import samples_or_random
@@ -56,6 +56,8 @@ from .real_backend import (
 from .remedies import find_remedy, remedy_for_rejection
 from .samples import Call, numbered
 from .tally import Tally
+
+_OTHER_SAMPLES = Remedy("Give real samples, on which the model returns finite numbers.")
 
 
 def verify(
@@ -110,7 +112,11 @@ def verify(
         runner = backend.name  # The simulation fuses nothing, so only a real session can tell.
     with started(runner) as run_file:
         # A runner knows better than a table whether it loads the graph.
-        if rejection := find_rejection(graph, backend if is_named else None):
+        rejection = find_rejection(graph, backend if is_named else None)
+        if rejection is None and runner is None:
+            written_for = graph.metadata_props.get(TARGET_KEY, DEFAULT_TARGET)
+            rejection = find_broken_fusion(graph, target.base if target else written_for)
+        if rejection:
             return _rejected(rejection, graph, target)
 
         casts = explain_model(graph, source)
@@ -134,7 +140,7 @@ def verify(
         checker = Checker(graph, source, backend, tolerance, metric, is_lowered)
         steps = Progress(progress)
         with file_of(onnx_program, graph) if run_file else contextlib.nullcontext("") as path:
-            tally = Tally(checker, run_file and RealRunner(run_file, path, graph.graph))
+            tally = Tally(checker, run_file and RealRunner(run_file, path, graph))
             for case in cases:
                 how = "in float32" if is_file else "in eager, in high precision"
                 steps.step(f"Running {case.name} {how} and with true half rounding")
@@ -144,8 +150,15 @@ def verify(
         raise InputError("verify got no samples. Give at least one, or a fresh iterator.")
     if tally.failed:
         steps.step("Finding the cause, and trying remedies")
+    verdict = _verdict([Findings(tally.checker, result) for result in tally.worst], casts, target)
+    names = [str(value.name) for value in graph.graph.outputs]
+    uncompared = tuple(name for index, name in enumerate(names) if index not in tally.compared)
+    if proves_nothing := verdict.ok and not tally.compared:
+        verdict = dataclasses.replace(verdict, ok=False, remedy=_OTHER_SAMPLES)
     return dataclasses.replace(
-        _verdict([Findings(tally.checker, result) for result in tally.worst], casts, target),
+        verdict,
+        uncompared=uncompared,
+        proves_nothing=proves_nothing,
         samples=tally.count,
         failed_samples=tally.failed,
         runner=name_of_runner(run_file),

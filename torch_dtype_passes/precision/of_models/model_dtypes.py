@@ -17,12 +17,14 @@ from ...onnx.graphs import (
     constant_of,
     is_op,
     new_cast,
+    opset_of,
     set_dtype,
 )
 from ...onnx.widening import name_result_dtype
 
 Ends = Mapping[str | None, DataType]  # The half inputs and outputs, by name.
 _WIDE = DataType.FLOAT
+_IF_TAKES_BFLOAT16 = 16  # From this opset on.
 
 
 class HalfRewriter:
@@ -65,7 +67,8 @@ class HalfRewriter:
         for graph in self._model.graphs():
             made = (n.outputs[0] for n in graph if is_op(n, "Constant", "ConstantOfShape", "Cast"))
             for value in (*graph.initializers.values(), *made):
-                if value.dtype != _WIDE or value.is_graph_output():
+                is_a_setting = value.is_graph_input() and value.const_value.size == 1  # type: ignore[union-attr]
+                if value.dtype != _WIDE or value.is_graph_output() or is_a_setting:
                     continue
                 wanted = {self._wanted(*use) for use in value.uses() if not _reads_any(use.node)}
                 is_read_by_a_cast = any(is_op(node, "Cast") for node in value.consumers())
@@ -111,7 +114,8 @@ class HalfRewriter:
     def _end_bodies(self, node: ir.Node) -> None:
         """What a loop carries stays in float32. What both branches give in half stays in half."""
         dtypes = [_WIDE] * len(bodies(node)[0].outputs)
-        if is_op(node, "If"):
+        since = _IF_TAKES_BFLOAT16 if self._half == DataType.BFLOAT16 else 0
+        if is_op(node, "If") and opset_of(self._model) >= since:
             for position, value in enumerate(node.outputs):
                 if all(body.outputs[position].dtype == self._half for body in bodies(node)):
                     dtypes[position] = self._half
@@ -128,7 +132,7 @@ class HalfRewriter:
                     cast = new_cast(value, dtype, "precision", value.producer() or graph[-1])
                     graph.append(cast)
                     casts[value] = cast.outputs[0]
-                    if value.graph is graph and value.producer() is not None:
+                    if value.graph is graph and not value.is_graph_input():
                         name, value.name = value.name, f"{value.name}_{value.dtype.name.lower()}"  # type: ignore[union-attr]
                         casts[value].name = name
                 graph.outputs[position] = casts[value]

@@ -67,7 +67,7 @@ class _Rescaler:
         self.foldable = {
             value
             for value in graph.initializers.values()
-            if not _is_number(value)
+            if not (_is_number(value) or value.is_graph_input() or value.is_graph_output())
             and (len({n.op_type for n in value.consumers()}) == 1 or len(value.shape or ()) < 2)
         }
 
@@ -86,7 +86,8 @@ class _Rescaler:
                     inner.replace_input_with(position, self._at(value, 0, node))
         for value in filter(_is_float, node.outputs):
             self.exponents[value] = exponent
-        if (wanted := self.wanted.get(result, exponent)) != exponent and len(node.outputs) == 1:
+        wanted = self.wanted.get(result, exponent)
+        if wanted != exponent and len(node.outputs) == 1 and _is_float(result):
             self._follow(result, wanted)
 
     def _plan(self, node: ir.Node, kind: Kind) -> tuple[_Asked, int]:

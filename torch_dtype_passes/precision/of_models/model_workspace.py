@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch.onnx import ONNXProgram
 
 from ...backends.rounding import rounded
 from ...compat.tracing_lock import graph_work
 from ...errors import DtypeError, InputError
 from ...exporter.pipeline import fit_to_target
+from ...exporter.saving import AtomicProgram
 from ...onnx.external_weights import load_weights_that_fit
-from ...onnx.float32_form import Float32Form
+from ...onnx.float32_form import Float32Form, hide_overridable_weights
 from ...onnx.graphs import HALVES, TO_ONNX, DataType, as_tensor, opset_of, values_in
 from ...onnx.lowering_record import LoweringRecord
 from ...onnx.metadata import forget_names, module_stack, origin_of, store_example_sizes
@@ -47,7 +47,8 @@ def half_ends(form: Float32Form, half: torch.dtype, lower_io: bool | tuple[str, 
     floats = {
         i: {str(v.name)} for i, v in enumerate(ends) if v.type == ir.TensorType(DataType.FLOAT)
     }
-    own = {ends[i].name: form.halves[ends[i]] for i in floats if ends[i] in form.halves}
+    ends += (form.model.graph.initializers[name] for name in form.overridable)
+    own = {value.name: form.halves[value] for value in ends if value in form.halves}
     return own | {ends[position].name: TO_ONNX[half] for position in chosen_ends(floats, lower_io)}
 
 
@@ -94,7 +95,7 @@ class ModelWorkspace(Workspace):
     def _go_on_rescaled(self, scales: Collection[PlannedScale]) -> bool:
         view, form = self._seen.view, self._seen.reference.form
         with graph_work():
-            model, twins = _copy_of(form.model)
+            model, twins = form.with_all_inputs()
             exponents = {
                 twins[view.nodes[op].outputs[0]]: scale.exponent
                 for scale in scales
@@ -102,6 +103,7 @@ class ModelWorkspace(Workspace):
                 for op in ops
             }
             nodes = rescale_model(model, exponents)
+            hide_overridable_weights(model)
             halves = {twins[value]: dtype for value, dtype in form.halves.items() if value in twins}
             scaled = ModelReference(dataclasses.replace(form, model=model, halves=halves))
             seen = Measurements(scaled, ModelView(model))
@@ -113,7 +115,7 @@ class ModelWorkspace(Workspace):
 
     def _carry_out(self, plan: PrecisionPlan) -> Attempt:
         model, share = self._lowered(plan)
-        return Attempt(plan, ONNXProgram(model, None), _weight_share(model), share)
+        return Attempt(plan, AtomicProgram(model, None), _weight_share(model), share)
 
     def _check_of(self, attempt: Attempt) -> FinalCheck:
         model = attempt.program.model
@@ -133,8 +135,6 @@ class ModelWorkspace(Workspace):
         store_example_sizes(model, (pair for both in shapes for pair in zip(*both, strict=False)))
         forget_names(model)
         load_weights_that_fit(model)
-        weights = model.graph.initializers
-        model.graph.inputs.extend(weights[n] for n in self._given.form.overridable if n in weights)
 
     @graph_work()
     def _lowered(
@@ -142,7 +142,7 @@ class ModelWorkspace(Workspace):
     ) -> tuple[ir.Model, float]:
         """The model for the target, and the share of its products' work that is half there."""
         view, kept = self._seen.view, kept_by(plan, self._seen.view)
-        model, twins = _copy_of(self._seen.reference.model)
+        model, twins = self._seen.reference.form.with_all_inputs()
         nodes: Mapping[Op, Any] = {
             op: twins[n.outputs[0]].producer() for op, n in view.nodes.items()
         }
@@ -199,12 +199,6 @@ def _require_lowerable(model: ir.Model, half: torch.dtype) -> None:
             "it draws other numbers in each run, so no error can be measured",
             "Make those numbers an input, or cut the model before that node",
         )
-
-
-def _copy_of(model: ir.Model) -> tuple[ir.Model, dict[ir.Value, ir.Value]]:
-    """With the twin of each value."""
-    copy = model.clone()
-    return copy, dict(zip(values_in(model), values_in(copy), strict=True))
 
 
 def _runs_in_half(node: ir.Node) -> bool:
