@@ -18,7 +18,7 @@ decomposition that applies only to some arguments.
 
 
 def describe(entry):
-    dtypes, names = set(entry.dtypes), []
+    dtypes, names = set(entry.dtypes or REAL), []
     for name, group in (("every real dtype", REAL), ("floats", FLOATS), ("integers", INTEGERS)):
         if group <= dtypes:
             dtypes -= group

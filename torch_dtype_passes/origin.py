@@ -34,7 +34,8 @@ class Origin:
         return f"{self.op} in {module}{node}" + (f" at {self.source}" if self.source else "")
 
 
-def _is_in_torch(file: str) -> bool:
+@functools.cache
+def is_in_torch(file: str) -> bool:
     folders = tuple(
         folder + os.sep for folder in (_TORCH and _TORCH.submodule_search_locations) or ()
     )
@@ -44,7 +45,7 @@ def _is_in_torch(file: str) -> bool:
 @functools.cache
 def is_in_a_library(file: str) -> bool:
     """In torch or in this package, and so not the user's to change."""
-    return _is_in_torch(file) or file.startswith(os.path.dirname(__file__) + os.sep)
+    return is_in_torch(file) or file.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def source_line(stack_trace: str | None) -> str:
@@ -52,6 +53,6 @@ def source_line(stack_trace: str | None) -> str:
     frames = list(_FRAME.finditer(stack_trace or ""))
     if not frames:
         return ""
-    frame = next((f for f in reversed(frames) if not _is_in_torch(f["file"])), frames[-1])
+    frame = next((f for f in reversed(frames) if not is_in_torch(f["file"])), frames[-1])
     place = f"{frame['file']}:{frame['line']}"
     return f"{place}: {frame['code'].strip()}" if frame["code"] else place

@@ -15,9 +15,11 @@ FLOAT32_KEY = "pkg.torch_dtype_passes.float32_reason"
 OP_KEY = "pkg.torch_dtype_passes.op"
 # On an ONNX node that the target runs on the CPU and not on its GPU: the dtype of its data.
 ON_CPU_KEY = "pkg.torch_dtype_passes.on_cpu"
-# On an ONNX node that a workaround has mended, since `legalize` may run twice.
+# On a node that a workaround has mended, since `legalize` and `promote_types` may run twice.
 MENDED_KEY = "pkg.torch_dtype_passes.mended"
 # On the ONNX model: the name of the target that `export` made it for.
 TARGET_KEY = "pkg.torch_dtype_passes.target"
 # On two ops of a lowered program, and on its ONNX model: a `LoweringRecord`, as JSON.
 LOWERING_KEY = "pkg.torch_dtype_passes.lowering"
+# On the FX node that checks a size: the guard's source line and condition.
+GUARD_KEY = "pkg.torch_dtype_passes.guard"

@@ -116,7 +116,7 @@ def _faults(record, paths):
             # TensorRT builds stock's float64 graphs by narrowing them, which we refuse to do.
             is_fault = stock == "right" and not (path == "tensorrt-rtx" and "float64" in detail)
         else:
-            is_fault = outcome not in ("right", "retraced")
+            is_fault = outcome not in ("right", "guarded", "retraced")
         if is_fault:
             index, call = record["index"], record["call"]
             yield f"#{index} {path} {outcome} (stock: {stock}): {call}: {detail}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_dtype_passes.exporter.adapting import capture
+from torch_dtype_passes.exporter.capture import capture
 
 from . import cuda_autocast
 
@@ -26,7 +26,8 @@ class Call:
     noise: float = 0.0  # What the roundings of its intermediates can leave where they cancel.
     autocast: tuple | None = None  # The device and the dtype.
     default_dtype: torch.dtype = torch.float32
-    resized: "Call | None" = None  # The same call at other sizes, which the export must also run.
+    resized: tuple = ()  # The same call at other sizes, which the export must also run.
+    written: tuple = ()  # The positions of the tensors whose next values are compared too.
     as_module: bool = False  # Captured as `export` captures a module, so a size of 1 stays dynamic.
 
     @property
@@ -76,14 +77,15 @@ class Call:
 
     def eager(self):
         function = cuda_autocast.traced(self, self.tensors) if self.is_on_cuda else self
-        return function(*self.copies())
+        tensors = self.copies()
+        return (*function(*tensors), *(tensors[position] for position in self.written))
 
     def capture(self):
         """The ExportedProgram that every path starts from."""
         shapes = None
         if self.resized:
             dynamic = torch.export.Dim.DYNAMIC
-            pairs = zip(self.tensors, self.resized.tensors, strict=True)
+            pairs = zip(self.tensors, self.resized[0].tensors, strict=True)
             axes = [
                 {i: dynamic for i, n in enumerate(a.shape) if n != b.shape[i]} for a, b in pairs
             ]
@@ -104,7 +106,9 @@ class Call:
             text += " under {} autocast to {}".format(*self.autocast)
         if self.default_dtype != torch.float32:
             text += f" with the default dtype {self.default_dtype}"
-        return f"{text}, then {self.resized}" if self.resized else text
+        return ", then ".join(
+            [text, *(str([list(t.shape) for t in c.tensors]) for c in self.resized)]
+        )
 
 
 class _Module(torch.nn.Module):

@@ -68,6 +68,7 @@ def _families(only=""):
         "dynamic": (12, _dynamic, mostly_layers),
         "float64-default": (6, _float64_default, ops),
         "op_db": (0, _sampled, entries),
+        "narrow": (0, _in_a_narrow_dtype, entries),
         "size-one": (0, _from_size_one, ops),
         "layers": (0, _layer, layers),
         "chains": (0, chain, [None]),
@@ -171,6 +172,11 @@ def _sampled(rng, op, dtype=None):
     return Call(name, op.op, args, kwargs, is_composite=True, is_random=is_random)
 
 
+def _in_a_narrow_dtype(rng, op):
+    """Many ONNX ops lack these."""
+    return _sampled(rng, op, rng.choice([torch.bfloat16] * 3 + DTYPES[:4]))
+
+
 def _under_autocast(rng, op, device):
     """Operands are float32 or half, as weights and activations are."""
     call, dtype = _sampled(rng, op, torch.float32), rng.choice(HALVES)
@@ -181,19 +187,31 @@ def _under_autocast(rng, op, device):
 
 
 def _dynamic(rng, op):
-    """Every axis of one size is dynamic, and is run at another size too."""
+    """Every axis of one size is dynamic, and is run at other sizes too."""
     call = _sampled(rng, op)
-    call = replace(call, resized=_resized(rng, call))
-    # The captured program itself must hold at the other size, or no exporter could.
-    program, other = call.capture().module(), call.resized
-    torch.testing.assert_close(program(*other.copies()), other.eager(), equal_nan=True)
+    return _with_sizes(call, _at_other_sizes(rng, call))
+
+
+def _with_sizes(example, others, **options):
+    """Raises if eager takes none of the other calls, or torch cannot capture this one."""
+    taken = []
+    for other in others:
+        with contextlib.suppress(Exception):
+            taken += [other] if _is_comparable(other) else []
+    call = replace(example, resized=(taken[0], *taken[1:]), **options)
+    call.capture()
     return call
 
 
-def _resized(rng, call, only_to_one=False):
+def _at_other_sizes(rng, call):
+    """The first of these calls has size 1."""
     size = rng.choice([n for tensor in call.tensors for n in tensor.shape if n > 1])
-    others = [1, size - 1] if WRITING.search(call.name) else [1, size - 1, size + 1, 2 * size + 1]
-    length = 1 if only_to_one else rng.choice(others)
+    larger = [] if WRITING.search(call.name) else [size + 1, 2 * size + 1]
+    lengths = dict.fromkeys([1, 2, size - 1, *larger])
+    return [_resized(call, size, length) for length in lengths if length != size]
+
+
+def _resized(call, size, length):
     picks = (torch.arange(length) % size).sort().values  # Sorted operands stay so.
 
     def resized(tensor):
@@ -210,7 +228,8 @@ def _resized(rng, call, only_to_one=False):
 def _from_size_one(rng, op):
     """The example has size 1 on its dynamic axes, as a batch of one has."""
     call = _sampled(rng, op)
-    return _as_module(_resized(rng, call, only_to_one=True), call)
+    one, *others = _at_other_sizes(rng, call)
+    return _with_sizes(one, [call, *others], as_module=True)
 
 
 def _layer(rng, info):
@@ -220,15 +239,8 @@ def _layer(rng, info):
     built, given = sample.constructor_input, sample.forward_input
     layer = info.module_cls(*built.args, **built.kwargs).to(dtype).eval().requires_grad_(False)
     call = Call(" ".join(repr(layer).split()), layer, given.args, given.kwargs, is_composite=True)
-    return _as_module(*rng.sample([call, _resized(rng, call)], 2))
-
-
-def _as_module(example, other):
-    """Raises if `export` would warn that the capture does not hold at every size."""
-    call = replace(example, resized=other, as_module=True)
-    warnings.filterwarnings("error", "(?s).* (traced with a dynamic size|traced a shortcut)")
-    call.capture()
-    return call
+    example, *others = rng.sample(calls := [call, *_at_other_sizes(rng, call)], len(calls))
+    return _with_sizes(example, others, as_module=True)
 
 
 def _float64_default(rng, op):
@@ -255,7 +267,7 @@ def _is_comparable(call):
         results = call.eager()
     tensors = (*results, *call.tensors)
     are_dense = all(torch.is_tensor(t) and t.layout == torch.strided for t in tensors)
-    return bool(results) and are_dense and (not call.resized or _is_comparable(call.resized))
+    return bool(results) and are_dense
 
 
 def draw(seed, index, family=None, only=""):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import re
+from dataclasses import replace
 
 import onnx
 import torch
@@ -17,6 +19,7 @@ from .call import FLOATS, HALVES
 TARGET, WEBGPU = "onnxruntime-cpu", "onnxruntime-webgpu"
 OUTCOMES = {
     "right": "eager's dtypes, shapes and values",
+    "guarded": "the same, except that a guard stops it at some other size",
     "refused": "a DtypeError that names the cause",
     "no lowering": "the exporter has no translation of an op",
     "export error": "any other error from the export",
@@ -28,6 +31,7 @@ OUTCOMES = {
     "retraced": "of the routes: export has no other for this call",
     "routes differ": "in the interface, values or cast reasons, or by more nodes",
 }
+PICKS_AN_INDEX = re.compile("^(kthvalue|mode|median|nanmedian|max|min|topk)$")
 # A value may be off by this share of itself, plus this share of its output's typical size.
 TOLERANCES = {
     torch.float16: 4e-3,
@@ -46,7 +50,10 @@ def ours(exported):
 
 
 def drop_in(exported):
-    return tdp.legalize(stock(tdp.promote_types(exported)), TARGET)
+    """The graph must be valid as it is. It is legalized only for the runtime's missing kernels."""
+    program = stock(tdp.promote_types(exported))
+    onnx.checker.check_model(program.model_proto, full_check=True)
+    return tdp.legalize(program, TARGET)
 
 
 PATHS = {"stock": stock, "export": ours, "drop-in": drop_in}
@@ -145,7 +152,11 @@ def difference(call, program, *, plain=True, on_shaders=False):
 
     A half graph runs with true half rounding, and with ``plain`` on onnxruntime as it is too.
     """
-    eager = _run_eager(call)
+    inputs, outputs = (
+        [v.name for v in vs] for vs in (program.model.graph.inputs, program.model.graph.outputs)
+    )
+    written = (inputs.index(name[:-5]) for name in outputs if name.endswith(".next"))
+    eager = _run_eager(call := replace(call, written=tuple(written)))
     runs = [program(*call.copies())] if plain else []
     if on_shaders:
         runs.append(_on_shaders(program, call.copies()))
@@ -153,7 +164,8 @@ def difference(call, program, *, plain=True, on_shaders=False):
         runs.append(StrictRunner(program.model)(*call.copies()))
     precise = _precise(call, eager)
     conditioning = _conditioning(call, precise)
-    for outputs in runs:
+    for run in runs:
+        outputs = _in_eagers_form(call, list(run), eager)
         got, want = ([(t.dtype, list(t.shape)) for t in ts] for ts in (outputs, eager))
         if got != want:
             return f"got {got}, eager {want}"
@@ -162,13 +174,48 @@ def difference(call, program, *, plain=True, on_shaders=False):
         ):
             # Plain onnxruntime skips the rounding of a half intermediate, so it may be exact.
             is_exact = (
-                outputs is not runs[-1]
+                run is not runs[-1]
                 and values[0].dtype in FLOATS
                 and not mismatch(values[0], values[2].to(values[0].dtype), values[2])
             )
             if not is_exact and (detail := mismatch(*values)):
                 return detail
-    return call.resized and difference(call.resized, program, plain=plain, on_shaders=on_shaders)
+    return None
+
+
+def _in_eagers_form(call, outputs, eager):
+    """An axis of size 1 that eager squeezes is no fault, nor is the index of an equal element."""
+    if "squeeze" in call.name and outputs[0].squeeze().shape == eager[0].squeeze().shape:
+        outputs[0] = outputs[0].reshape(eager[0].shape)
+    if PICKS_AN_INDEX.search(call.name) and len(outputs) == len(eager) == 2:
+        x, (values, indices) = call.tensors[0], outputs
+        for dim in range(x.ndim):
+            with contextlib.suppress(RuntimeError):
+                shape = [*x.shape[:dim], -1, *x.shape[dim + 1 :]]
+                if x.gather(dim, indices.reshape(shape)).equal(values.reshape(shape)):
+                    return [values, eager[1].to(indices.dtype).reshape(indices.shape)]
+    return outputs
+
+
+def _verdict_at_every_size(call, program, **options):
+    stopped = ""
+    for each in (call, *call.resized):
+        try:
+            if detail := difference(each, program, **options):
+                return "silently wrong", f"at {[list(t.shape) for t in each.tensors]}: {detail}"
+        except Exception as error:
+            if each is call or not (stopped := _guard_in(str(error), program)):
+                raise
+    return ("guarded", stopped) if stopped else ("right", "")
+
+
+def _guard_in(error, program):
+    """The message of the guard that failed. On the drop-in path, it is the node's stack trace."""
+    for node in program.model.graph:
+        message = f"{node.name} {node.metadata_props.get('pkg.torch.onnx.stack_trace')}"
+        if "was traced only for" in message and f"'{node.name}'" in error:
+            return message[message.index("was traced only for") :][:100]
+    return ""
 
 
 def failure(error, outcome):
@@ -177,6 +224,8 @@ def failure(error, outcome):
     while not is_ours and error.__cause__ is not None:
         error = error.__cause__
     detail = f"{type(error).__name__}: {error}"[:600]
+    if isinstance(error, onnx.checker.ValidationError | onnx.shape_inference.InferenceError):
+        return "invalid", detail
     if "No ONNX function found" in detail or "No decompositions registered" in detail:
         return "no lowering", detail
     if outcome == "does not run" and "NOT_IMPLEMENTED" in detail:
@@ -187,7 +236,10 @@ def failure(error, outcome):
 def _build_error(call, program):
     from scripts.tensorrt_builder import build_error
 
-    shapes = zip(*([t.shape for t in c.tensors] for c in (call, call.resized or call)), strict=True)
+    # A profile must lie within the guards.
+    is_guarded = any("was traced only for" in str(node.name) for node in program.model.graph)
+    ends = call, call if is_guarded or not call.resized else call.resized[-1]
+    shapes = zip(*([t.shape for t in c.tensors] for c in ends), strict=True)
     return build_error(program.model_proto, list(shapes) if call.resized else ())
 
 
@@ -204,7 +256,7 @@ def _compare_routes(call):
         return "retraced" if isinstance(program, Exception) else "right", ""
     if isinstance(program, Exception):
         return "routes differ", repr(program)[:600]
-    calls = [c.copies() for c in (call, call.resized) if c and not call.is_random]
+    calls = [c.copies() for c in (call, *call.resized) if not call.is_random]
     try:
         detail = routes.difference(program, expected, calls)
     except tdp.DtypeError:  # So does it for a graph that does not run.
@@ -229,10 +281,10 @@ def judge(call, path):
             outcome = "invalid"
             onnx.checker.check_model(program.model_proto, full_check=True)
             outcome = "does not run"
-            detail = difference(call, program, plain=path in PATHS, on_shaders=path == WEBGPU)
+            options = {"plain": path in PATHS, "on_shaders": path == WEBGPU}
+            return _verdict_at_every_size(call, program, **options)
         except Exception as error:
             return failure(error, outcome)
-    return ("silently wrong", detail) if detail else ("right", "")
 
 
 def evaluate(call, paths=tuple(PATHS)):

@@ -1,7 +1,5 @@
 """The inputs of an exported graph are the model's, under the names that the user meant."""
 
-import warnings
-
 import onnxruntime
 import pytest
 import torch
@@ -67,9 +65,10 @@ def test_one_tensor_as_several_example_inputs():
     assert_right(program, model(others[0], others[1:]), tuple(others))
 
 
-def test_a_program_that_was_captured_with_one_tensor_twice_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"\['args_0', 'args_1'\] were one tensor"):
-        tdp.export(exported(torch.sub, A, A))
+@pytest.mark.parametrize("route", [tdp.export, tdp.promote_types])
+def test_a_program_that_was_captured_with_one_tensor_twice_is_refused(route):
+    with pytest.raises(tdp.DtypeError, match=r"\['args_0', 'args_1'\] were one tensor"):
+        route(exported(torch.sub, A, A))
 
 
 class Counter(nn.Module):
@@ -94,12 +93,15 @@ class Counter(nn.Module):
 )
 def test_a_buffer_that_the_model_updates_is_named(update):
     model = nn.Sequential(Counter(update)).eval()
-    with pytest.warns(UserWarning, match=r"updates \['0.steps'\] in each call"):
-        tdp.export(model, (torch.ones(2),))
+    program = tdp.export(model, (torch.ones(2),))
+    assert [value.name for value in program.model.graph.outputs][1:] == [
+        "input.next",
+        "0.steps.next",
+    ]
     assert model[0].steps.item() == 0
+    assert program(torch.ones(2), model[0].steps + 4)[2].item() == 5
 
 
-def test_a_buffer_that_is_only_read_gets_no_warning():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        tdp.export(Counter(lambda model: None).eval(), (torch.ones(2),))
+def test_a_buffer_that_is_only_read_is_no_input():
+    program = tdp.export(Counter(lambda model: None).eval(), (torch.ones(2),))
+    assert [value.name for value in program.model.graph.inputs] == ["x"]

@@ -193,3 +193,16 @@ def test_a_quantized_weight_in_a_branch(product, is_inside):
         del model.graph.initializer[:]
     (got,) = on_onnxruntime(tdp.lower_precision(model, torch.float16, [feeds]), **feeds)
     assert relative_error(got, feeds["x"] @ codes * 0.01) < 1e-2
+
+
+def test_a_float64_operand_that_float32_takes_for_neutral():
+    def function(x):
+        return x * 0 + 1e-60, x * 0 - 1e-60, x * (1 + 1e-10), x / (1 - 1e-10)
+
+    x = torch.randn(4, dtype=torch.float64)
+    got = tdp.export(Function(function), (x,))(x)
+    torch.testing.assert_close(tuple(got), function(x), rtol=0, atol=0)
+
+
+def test_a_reciprocal_keeps_the_axes_of_its_ones():
+    check_export(lambda x, y: torch.ones(1, 1, 1) / x * y, torch.randn(3), torch.randn(3))

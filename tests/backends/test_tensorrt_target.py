@@ -256,21 +256,15 @@ CODES = np.arange(128 * 64).reshape(128, 64) % 7
         quantized(BLOCKS, w=CODES.astype(ml_dtypes.int4), s=np.ones((2, 64), "f")),
         quantized(WEIGHT, w=CODES.astype("i1")),
         quantized(PAIR, z=np.int8(0)),
-        quantized(PAIR, 13, z=np.uint8(0)),
         quantized("b = DequantizeLinear(c, s) y = Gemm(x, w, b)", 13, c=CODES[0].astype("i4")),
     ],
-    ids=["int4", "int8", "pair", "uint8 pair", "bias"],
+    ids=["int4", "int8", "pair", "bias"],
 )
 @pytest.mark.parametrize("edition", EDITIONS)
 def test_a_quantized_form_builds(model, edition):
     legal, x = tdp.legalize(model, edition), np.ones((2, 128), "f")
     assert build_error(legal.model_proto) is None
     np.testing.assert_allclose(*(on_onnxruntime(m, x=x)[0] for m in (legal, model)), rtol=1e-6)
-
-
-def test_uint8_codes_get_a_warning(caplog):
-    tdp.legalize(quantized(PAIR, z=np.uint8(0)), "tensorrt")
-    assert "(node 'it'): tensorrt reads uint8 codes as int8" in caplog.text
 
 
 LONG_TOP_K = "g (float[2,5000] x) => (float[2,4000] v, int64[2,4000] i) { [it] v, i = TopK(x, k) }"
@@ -306,3 +300,8 @@ def test_attention_is_written_out_unless_a_kernel_takes_it(dtype, size, is_kept)
     legal = tdp.legalize(parse_graph(text, 23), "tensorrt-rtx")
     assert ("Attention" in op_types(legal)) == is_kept
     assert build_error(legal.model_proto) is None
+
+
+def test_uint8_codes_are_refused_though_they_build():
+    with pytest.raises(tdp.DtypeError, match="uint8 codes, which it reads as int8"):
+        tdp.legalize(quantized(PAIR, z=np.uint8(0)), "tensorrt")

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.decompositions.quickselect import LONGEST_ROW, selected_index
 
 DTYPES = [torch.int8, *HALVES, torch.float64]
 
@@ -55,46 +54,14 @@ def test_nan_is_above_inf(on_any_row, row):
     torch.testing.assert_close(list(graph(x)), want, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("length", range(1, LONGEST_ROW + 1))
-def test_quickselect_leaves_ties_where_eager_does(length):
-    x = tied(300, length)
-    x[:150] = torch.where(x[:150] == 0, math.nan, x[:150])
-    for rank in range(length):
-        want = x.kthvalue(rank + 1, keepdim=True).indices
-        assert selected_index(x, rank, length).equal(want)
-        assert selected_index(x, rank, LONGEST_ROW).equal(want)
-
-
-def test_a_tied_kth_value_has_eagers_index_in_a_short_row():
-    check_export(lambda x: x.kthvalue(3, 0), tied(5, 40, dtype=torch.bfloat16))
-    calls = tied(40, 4), tied(9, 2), tied(40, 16), torch.randn(3, 50)
-    check_calls(lambda x: x.kthvalue(2, keepdim=True), *calls)
-
-
-def test_a_kth_value_alone_pays_nothing_for_its_index():
-    program = tdp.export(Function(lambda x: x.kthvalue(3).values), (tied(2, 7),))
-    assert len(program.model.graph) < 50
-
-
-@pytest.mark.xfail(raises=AssertionError, reason="In a long row eager's index follows no rule.")
-@pytest.mark.parametrize("pick", [lambda x: x.kthvalue(11), torch.mode], ids=["kthvalue", "mode"])
-def test_ties_in_a_long_row_give_eagers_indices(pick):
-    check_export(pick, tied(8, 100))
-
-
-def test_a_tied_kth_value_has_the_index_of_a_stable_sort_in_a_long_row():
-    x = tied(4, 30)
-    values, indices = tdp.export(Function(lambda x: x.kthvalue(11)), (x,))(x)
-    assert values.equal(x.kthvalue(11).values)
-    assert indices.equal(x.argsort(stable=True)[:, 10])
-
-
-def test_only_an_index_in_a_long_row_gets_a_warning(recwarn):
-    x = tied(4, 30)
-    check_export(lambda x: (x.mode(0), x.mode().values), x)
-    assert not any("equal element" in str(warning.message) for warning in recwarn)
-    with pytest.warns(UserWarning, match=r"aten\.mode.* at .*another equal element"):
-        tdp.export(Function(torch.mode), (x,))
+@pytest.mark.parametrize("length", [5, 100])
+@pytest.mark.parametrize("pick", [lambda x: x.kthvalue(3), torch.mode], ids=["kthvalue", "mode"])
+def test_a_tied_index_names_an_equal_element(pick, length):
+    x = tied(8, length)
+    program = tdp.export(Function(pick), (x,))
+    values, indices = program(x)
+    assert values.equal(pick(x).values) and x.gather(1, indices[:, None])[:, 0].equal(values)
+    assert len(program.model.graph) < 60
 
 
 def test_sorting_what_a_filter_left():

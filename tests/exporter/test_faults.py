@@ -439,7 +439,6 @@ def test_exact_no_ops_are_still_removed():
     assert op_types(check_export(lambda x: ((x + 0) * 1).tanh(), randn(3))) == ["Tanh"]
 
 
-@pytest.mark.xfail(reason="Plain torch.onnx.export deletes a tiny addend of a 0-dim tensor.")
 def test_the_drop_in_path_keeps_an_epsilon_on_a_0_dim_tensor():
     check_drop_in(lambda x: x / (x + 1e-9), torch.zeros(()))
 
@@ -529,16 +528,6 @@ def test_a_half_norm_with_float32_weights_has_float32_statistics(kind):
     check_export(function, randn(2, 3, 3), torch.randn(3))
 
 
-def test_squeezing_a_dynamic_axis_gets_a_warning(recwarn):
-    x = torch.ones(4, 1, 3)
-    options = {"dynamic_shapes": first_axis_dynamic([x])}
-    check_export(lambda x: x.squeeze(1), x, **options)
-    assert not any("squeezes" in str(warning.message) for warning in recwarn)
-    for function in (lambda x: x.squeeze(0), lambda x: x.squeeze()):
-        with pytest.warns(UserWarning, match=r"aten\.squeeze.* at .*squeezes a dynamic axis"):
-            tdp.export(Function(function), (x,), **options)
-
-
 @pytest.mark.parametrize("dtype", [U8, I32, torch.int64])
 def test_an_integer_range_with_fractional_limits(dtype):
     def function(x):
@@ -569,3 +558,13 @@ def test_giving_several_bfloat16_tensors_a_least_rank():
 )
 def test_a_float64_batch_norm_keeps_the_digits_of_its_epsilon(norm):
     check_export(norm, randn(2, 3, 4, dtype=torch.float64), randn(3, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda x: torch.randint(-5, 2**40, x.shape), lambda x: torch.randint_like(x, 2**40)]
+)
+def test_every_bit_of_a_large_random_integer_is_drawn(draw):
+    x = torch.zeros(4000, dtype=torch.int64)
+    (drawn,) = tdp.export(Function(draw), (x,))(x)
+    assert drawn.min() >= -5 and drawn.max() < 2**40
+    assert all(0.45 < (drawn >> bit & 1).float().mean() < 0.55 for bit in range(40))

@@ -1,8 +1,8 @@
-"""An LSTM or a GRU at other lengths than the example's."""
+"""A recurrent layer at other lengths than the example's."""
 
 import pytest
 import torch
-from helpers import CPU, DYNAMIC, assert_right, check_calls, randn, relative_error
+from helpers import CPU, DYNAMIC, assert_right, check_calls, module_of, randn, relative_error
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -42,6 +42,9 @@ def sequences(dtype):
         (nn.LSTM, {}, torch.float16),
         (nn.GRU, {"writes": True, "batch_first": True, "num_layers": 2}, F32),
         (nn.LSTM, {"proj_size": 2, "bidirectional": True}, F32),
+        (nn.RNN, {"bidirectional": True, "num_layers": 2}, F32),
+        (nn.RNN, {"nonlinearity": "relu", "bias": False, "batch_first": True}, torch.float16),
+        (nn.RNN, {"writes": True}, F32),
     ],
 )
 def test_the_length_stays_dynamic(kind, options, dtype):
@@ -61,7 +64,19 @@ def test_lowering_keeps_the_length_dynamic():
     assert relative_error(program(unseen)[0], model(unseen)[0]) < 1e-2
 
 
-def test_the_drop_in_path_warns():
+def test_the_drop_in_path_names_export():
     program = capture(Tagger(nn.GRU), (sequences(F32)[0],), {}, ({0: DYNAMIC},), False)
-    with pytest.warns(UserWarning, match=r"aten\.gru.*'layer'.*fixes the length"):
+    with pytest.raises(tdp.DtypeError, match=r"aten\.gru.*'layer'.*fix the length.*\.export"):
         tdp.promote_types(program)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_packed_sequence_gets_a_way_out(kind):
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(self.layer(packed)[0])[0]
+
+    with pytest.raises(tdp.DtypeError, match=r"pack_padded_sequence.*one sequence at a time"):
+        tdp.export(
+            module_of(forward, layer=kind(3, 5)), (randn(7, 2, 3).float(), torch.tensor([7, 5]))
+        )

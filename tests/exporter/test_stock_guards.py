@@ -9,7 +9,7 @@ from torch_dtype_passes.exporter.stock_guards import guard_against_stock_exporte
 def guarded(model, *args):
     """Also checks that the answer is the same to the last bit."""
     draft = draft_of(model, *args)
-    guard_against_stock_exporter(draft)
+    guard_against_stock_exporter(draft, opset=20)
     assert torch.equal(draft.finish().module()(*args), model(*args))
     return fx_listing(draft.root.graph)
 

@@ -60,12 +60,13 @@ def test_export_called_inside_autocast(drop_in):
     with torch.autocast("cpu", dtype=torch.float16):
         want = function(*args)
         if drop_in:
-            with pytest.warns(UserWarning, match="would autocast it again"):
-                program = tdp.promote_types(exported(function, *args))
+            with pytest.raises(tdp.DtypeError, match="would autocast it again"):
+                tdp.promote_types(program := exported(function, *args))
         else:
             program = tdp.export(as_module(function), args, target=CPU)
         assert torch.is_autocast_enabled("cpu")
     if drop_in:
+        program = tdp.promote_types(program)
         program = tdp.legalize(torch.onnx.export(program, verbose=False), CPU)
     assert_right(program, want, args)
 

@@ -13,7 +13,7 @@ from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
-from ..exporter.call_record import readable_names
+from ..exporter.call_record import CallRecord, readable_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,9 @@ class ExampleCall:
         ]
         _, kwargs = captured.call_spec.in_spec.unflatten(names)
         keywords = {name: keyword for keyword, name in kwargs.items() if isinstance(name, str)}
+        record, graph = CallRecord.of_model(program.model), program.model.graph
+        assert record is not None
+        buffers = [graph.inputs.pop() for _ in record.buffers]  # They have no place in the call.
         own = [keywords.get(str(v.name), str(v.name)) for v in program.model.graph.inputs]
         inputs = _paired(own, self.input_names or (), keywords.values())
         if swapped := [n for n, old in zip(inputs, own, strict=False) if n != old and n in own]:
@@ -75,6 +78,8 @@ class ExampleCall:
         if isinstance(shapes, Mapping) and shapes.keys() == set(order):
             shapes = {name: shapes[name] for name in order}  # The exporter goes by position.
         onnx_exporter.rename_onnx_interface(program, inputs, self.output_names, shapes)
+        graph.inputs.extend(reversed(buffers))
+        record.name_next_values(program.model, len(self.output_names or ()))
 
 
 def _paired(own: Sequence[str], names: Sequence[str], keywords: Collection[str]) -> list[str]:
@@ -84,23 +89,3 @@ def _paired(own: Sequence[str], names: Sequence[str], keywords: Collection[str])
         return list(names)
     others = (name for name in names if name not in kept)
     return [name if name in kept else next(others, name) for name in own]
-
-
-def warn_about_merged_inputs(program: ExportedProgram) -> None:
-    """``torch.export`` takes one tensor that is given twice for one input."""
-    args, kwargs = program.example_inputs or ((), {})
-    specs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    inputs = [node for node, spec in specs if not spec.target]
-    by_tensor: dict[int, list[torch.fx.Node]] = {}
-    for node, leaf in zip(inputs, tree_leaves((args, kwargs)), strict=False):
-        if torch.is_tensor(leaf):
-            by_tensor.setdefault(id(leaf), []).append(node)
-    for nodes in by_tensor.values():
-        if len(nodes) > 1 and sum(bool(node.users) for node in nodes) == 1:
-            warnings.warn(
-                f"The inputs {[node.name for node in nodes]} were one tensor when the program was "
-                "captured, so it reads only one of them. Capture it with a clone for each.",
-                stacklevel=3,
-            )

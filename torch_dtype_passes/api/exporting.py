@@ -15,12 +15,13 @@ from ..backends.target import Target, as_target, backend_for
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
-from ..exporter.adapting import as_module, capture, for_caches, has_plain_caches, with_plain_caches
+from ..exporter.adapting import as_module, for_caches, has_plain_caches, with_plain_caches
+from ..exporter.capture import capture
 from ..exporter.pipeline import legalized_copy
 from ..exporter.programs_to_onnx import Exporter
 from ..exporter.saving import AtomicProgram
 from ..fx.autocast import note_current_state
-from ..fx.size_warnings import warn_about_guards
+from ..fx.nodes import require_distinct_inputs
 from ..onnx.advice import log_long_half_sums
 from ..onnx.external_weights import require_weights
 from ..onnx.graphs import opset_of
@@ -30,10 +31,8 @@ from ..onnx.metadata import record_example_sizes
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from .departures import warn_about_departures
 from .diagnostics import Diagnostics
-from .example_call import ExampleCall, warn_about_merged_inputs
-from .fixed_state import noting_assigned_buffers, warn_about_fixed_state
+from .example_call import ExampleCall
 
 # torch.onnx.export accepts these too, for the TorchScript exporter alone.
 _LEGACY_OPTIONS = frozenset(
@@ -106,11 +105,9 @@ def export(
         graph_work(),
         Diagnostics(artifacts_dir, bool(verbose), report, profile) as diagnostics,
     ):
-        assigned: list[str] = []
         is_readable = False
         if isinstance(model, ExportedProgram):
-            warn_about_merged_inputs(model)
-            warn_about_guards(model)
+            require_distinct_inputs(model)
             is_readable = bool((record := lowering_record_of(model)) and record.readable_names)
         else:
             assert isinstance(model, torch.nn.Module)
@@ -121,8 +118,7 @@ def export(
                 if module is not model
                 else (call.args, call.kwargs)
             )
-            with noting_assigned_buffers(model, assigned):
-                module, model = capture(module, plain[0], plain[1], call.shapes, bool(verbose))
+            module, model = capture(module, plain[0], plain[1], call.shapes, bool(verbose))
             note_current_state(model.graph_module)
             is_readable = has_plain_caches(module)
         if is_readable if readable_names is None else readable_names:
@@ -130,8 +126,6 @@ def export(
         diagnostics.captured(model, dump_exported_program)
         names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
         program = exporter(model, optimize=optimize, keeps_names=not names_all)
-        warn_about_fixed_state(program, assigned)
-        warn_about_departures(model)
         call.name_interface(program, model)
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)

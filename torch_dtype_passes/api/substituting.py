@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,10 @@ class _Substitute:
         self._inputs, self._wanted = fed_inputs(session.model), wanted_by(session.model)
         self._record = CallRecord.of_model(session.model)
         self._constants = self._record.constants if self._record else None
+        # The outputs after these are the next values of its state.
+        self._count = len(session.model.graph.outputs) - len(
+            self._record.state if self._record else ()
+        )
         self._parameters = inspect.signature(function).parameters
         self._forms: dict[str, _Form] = {}
 
@@ -84,9 +89,9 @@ class _Substitute:
         paths = self._paths_of_inputs(leaves)
         constants = {path: _as_text(leaf) for path, leaf in leaves.items() if path not in paths}
         self._require_same_constants(constants)
-        feeds = [
-            _as_fed(leaves[p], TO_TORCH[v.dtype]) for p, v in zip(paths, self._inputs, strict=True)
-        ]
+        # The first call runs the module too, which updates its buffers.
+        given = [*(leaves[path] for path in paths), *(x.clone() for x in self._buffers())]
+        feeds = [_as_fed(x, TO_TORCH[v.dtype]) for x, v in zip(given, self._inputs, strict=True)]
         try:
             outputs = self._session(*(feeds := fitted(self._inputs, feeds)))
         except InputError as error:
@@ -94,7 +99,20 @@ class _Substitute:
         if (key := repr(constants)) not in self._forms:
             self._forms[key] = self._learn(call, feeds, outputs)
             self._constants = constants if self._constants is None else self._constants
-        return self._shaped(self._forms[key], outputs, call)
+        written = [leaves[path] for path in self._record.written] if self._record else []
+        with torch.no_grad():
+            for tensor, value in zip(
+                [*written, *self._buffers()], outputs[self._count :], strict=True
+            ):
+                tensor.copy_(_like(tensor, value))
+        return self._shaped(self._forms[key], outputs[: self._count], call)
+
+    def _buffers(self) -> list[torch.Tensor]:
+        names = self._record.buffers if self._record else ()
+        try:
+            return [operator.attrgetter(name)(self._module) for name in names]
+        except AttributeError:
+            raise _misfit(f"The file carries the buffers {names}, which the module lacks") from None
 
     def _paths_of_inputs(self, leaves: dict[str, Any]) -> list[str]:
         """In a file from elsewhere, only inputs that are named like no argument go by order."""
@@ -137,7 +155,9 @@ class _Substitute:
             )
         plain = with_plain_caches(result)
         names, leaves = [str(value.name) for value in model.graph.outputs], tree_leaves(plain)
-        positions = pair_outputs(names, outputs, leaves, leaf_paths(plain))
+        positions = pair_outputs(
+            names[: self._count], outputs[: self._count], leaves, leaf_paths(plain)
+        )
         want = [torch.as_tensor(leaves[position]) for position in positions]
         tensors = [*given, *want, *self._module.parameters()]
         is_half = any(

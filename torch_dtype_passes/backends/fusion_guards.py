@@ -1,5 +1,6 @@
 """For neighbours that a default onnxruntime session fuses into something else than they compute."""
 
+import numpy as np
 import onnx_ir as ir
 
 from ..onnx.building import Builder, apply_rewrite
@@ -168,8 +169,51 @@ def _mean_of_a_mistyped_norm(division: ir.Node) -> ir.Node | None:
     return None if dtypes == {scale} else mean
 
 
+def _nearly_neutral_operand(node: ir.Node) -> int | None:
+    """A session drops a float64 operand that is 0 or 1 once it is rounded to float32."""
+    for index in (1, 0) if is_op(node, "Add", "Mul") else (1,):
+        tensor = constant_of(operand(node, index))
+        if tensor is not None and tensor.size == 1 and tensor.dtype == DataType.DOUBLE:
+            number, neutral = tensor.numpy().item(), float(is_op(node, "Mul", "Div"))
+            if number != neutral and abs(number) < 2 and np.float32(number) == neutral:
+                return index
+    return None
+
+
+def _guard_arithmetic(node: ir.Node) -> None:
+    if is_op(node, "Mul"):
+        for position in _reciprocals_with_more_axes(node):
+            keep_apart(node, position)
+    if (index := _nearly_neutral_operand(node)) is None:
+        return
+    x, given = operand(node, 1 - index), constant_of(operand(node, index)).numpy()
+
+    def otherwise(op: Builder, *_: ir.Value) -> ir.Value:
+        if is_op(node, "Add", "Sub"):
+            return op("Sum", x, given if is_op(node, "Add") else -given)
+        return op(node.op_type, op(node.op_type, x, given * 2), 0.5)
+
+    apply_rewrite(node, otherwise)
+
+
+def _reciprocals_with_more_axes(product: ir.Node) -> list[int]:
+    """A session takes ``ones / x * y`` for ``y / x``, and loses the axes that only ``ones`` has."""
+    divisions = ((index, made_by(operand(product, index), "Div")) for index in (0, 1))
+    return [
+        index
+        for index, division in divisions
+        if division
+        and (ones := constant_of(operand(division))) is not None
+        and ones.size == 1
+        and len(ones.shape)
+        > max(_rank(operand(division, 1)) or 0, _rank(operand(product, 1 - index)) or 0)
+    ]
+
+
 def _guard_division(division: ir.Node) -> None:
-    if _is_a_false_norm(division):
+    if _nearly_neutral_operand(division):
+        _guard_arithmetic(division)
+    elif _is_a_false_norm(division):
         keep_apart(division, 1)
     elif mean := _mean_of_a_mistyped_norm(division):
         if (x := operand(mean)).dtype != _scaled_dtype(division):
@@ -182,7 +226,12 @@ def _guard_division(division: ir.Node) -> None:
                 centring.replace_input_with(0, operand(mean))
 
 
-FUSION_GUARDS = {"Div": _guard_division, "Gemm": _guard_weight, "MatMul": _guard_matmul}
+FUSION_GUARDS = {
+    **dict.fromkeys(("Add", "Mul", "Sub"), _guard_arithmetic),
+    "Div": _guard_division,
+    "Gemm": _guard_weight,
+    "MatMul": _guard_matmul,
+}
 
 
 def lacks_a_guard(model: ir.Model) -> bool:

@@ -99,11 +99,6 @@ class TensorRtRtx(Backend):
     def objection(self, node: ir.Node) -> str | None:
         return super().objection(node) or objection_to(node)
 
-    def warning(self, node: ir.Node) -> str | None:
-        if is_op(node, "QuantizeLinear") and node.outputs[0].dtype == DataType.UINT8:
-            return "reads uint8 codes as int8, so they end at 127. Quantize the model to int8"
-        return None
-
 
 class TensorRt(TensorRtRtx):
     """The two share a parser. No builder of this edition runs without a GPU."""

@@ -55,8 +55,8 @@ def _to_quantization(node: ir.Node) -> str | None:
     zero = _given(node, 2)
     if zero and ((tensor := constant_of(zero)) is None or tensor.numpy().astype("f").any()):
         return "with a zero point that is not a constant 0"
-    if codes.dtype == DataType.UINT8 and not is_op(codes.producer(), "QuantizeLinear"):
-        return "of uint8 codes that are stored or fed"
+    if DataType.UINT8 in (codes.dtype, node.outputs[0].dtype):
+        return "of uint8 codes, which it reads as int8"
     is_blocked = node.attributes.get_int("block_size")
     if scales is not None and not is_blocked and (scales.numpy().astype("f") <= 0).any():
         return "with a scale that is not positive"

@@ -1,15 +1,18 @@
 """The shapes of a few ops on fake tensors, where torch's own way to find them will not do."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from .lookup import private
 
-RECURRENT_LAYERS = torch.ops.aten.lstm.input, torch.ops.aten.gru.input
+PLAIN_RNNS = torch.ops.aten.rnn_tanh.input, torch.ops.aten.rnn_relu.input
+RECURRENT_LAYERS = torch.ops.aten.lstm.input, torch.ops.aten.gru.input, *PLAIN_RNNS
 _GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
@@ -35,7 +38,7 @@ def own_fake_kernels(fake_mode: Any) -> Iterator[None]:
         yield
     finally:
         del fake_mode.dispatch
-        _forget_recurrent_kernels()
+        _forget_kernels()
 
 
 def _grouped_mm(left: Tensor, right: Tensor, *options: Any, **named: Any) -> Tensor:
@@ -62,16 +65,42 @@ def whole_lstm(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
         return tuple(torch.ops.aten.lstm.input(*args))
 
 
+def _adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """torch asks whether the sizes stay, or divide evenly."""
+    return x.new_empty(*x.shape[: x.ndim - len(sizes)], *sizes)
+
+
+def even_parts(x: Tensor, count: int, dim: int = 0) -> list[Tensor]:
+    """`tensor_split`, which in torch asks how many parts get one more element."""
+    length = x.shape[dim]
+    cuts = [n * (length // count) + torch.sym_min(n, length % count) for n in range(count + 1)]
+    return [torch.ops.aten.slice(x, dim, *cut) for cut in itertools.pairwise(cuts)]
+
+
+_FOR_EVERY_SIZE: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(PLAIN_RNNS, _recurrent_layer),
+    torch.ops.aten.adaptive_avg_pool1d.default: _adaptive_average_pool,
+    torch.ops.aten.adaptive_avg_pool2d.default: _adaptive_average_pool,
+    torch.ops.aten.adaptive_avg_pool3d.default: _adaptive_average_pool,
+    torch.ops.aten.tensor_split.sections: even_parts,
+}
+
+
 @contextlib.contextmanager
-def forgetting_recurrent_kernels() -> Iterator[None]:
-    """Capture swaps in kernels for a dynamic length, but the dispatcher remembers earlier ones."""
-    _forget_recurrent_kernels()
-    try:
+def shapes_for_every_size(is_dynamic: bool) -> Iterator[None]:
+    """For a capture, which records these ops whole and runs their kernels only for the shapes.
+
+    torch swaps in such kernels for the LSTM and the GRU, but the dispatcher remembers earlier ones.
+    """
+    key = private("torch._C", "DispatchKey").CompositeImplicitAutograd
+    with contextlib.ExitStack() as stack:
+        stack.callback(_forget_kernels)
+        for op, kernel in _FOR_EVERY_SIZE.items() if is_dynamic else ():
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+        _forget_kernels()
         yield
-    finally:
-        _forget_recurrent_kernels()
 
 
-def _forget_recurrent_kernels() -> None:
-    for op in RECURRENT_LAYERS:
+def _forget_kernels() -> None:
+    for op in (*RECURRENT_LAYERS, *_FOR_EVERY_SIZE):
         op._dispatch_cache.clear()

@@ -126,3 +126,10 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
     with fake_mode_of(like), autocast_disabled(), torch.no_grad():
         return make_fx(function, pre_dispatch=True)(*inputs).graph
+
+
+def fresh_fake_mode() -> Any:
+    """One that shares nothing with a trace, for running a graph at plain sizes without data."""
+    shape_env = private("torch.fx.experimental.symbolic_shapes", "ShapeEnv")()
+    mode = private("torch._subclasses.fake_tensor", "FakeTensorMode")
+    return mode(allow_non_fake_inputs=True, shape_env=shape_env)

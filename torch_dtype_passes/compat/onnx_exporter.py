@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from .fake_kernels import forgetting_recurrent_kernels
+from .fake_kernels import shapes_for_every_size
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
 from .programs import run_decompositions
@@ -100,19 +100,21 @@ def dynamic_axes_to_shapes(
 
 
 def capture(
-    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, verbose: bool
+    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, verbose: bool, mode: Any = None
 ) -> ExportedProgram:
-    """``torch.export.export``, with the settings and fallbacks of the stock exporter."""
+    """``torch.export.export``, with the settings and fallbacks of the stock exporter.
+
+    ``mode`` is a TorchFunctionMode for the capture that is not strict.
+    """
     name_dims = private(f"{_EXPORTER}._dynamic_shapes", "convert_str_to_export_dim")
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # It goes by tensor identity.
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     shapes, _ = name_dims(dynamic_shapes)
     args, kwargs = _all_distinct((args, kwargs))
     # Models may ask `torch.onnx.is_in_onnx_export()`.
     flagged = private(f"{_EXPORTER}._flags", "set_onnx_exporting_flag")
     errors = []
     for strategy in private(f"{_EXPORTER}._capture_strategies", "CAPTURE_STRATEGIES"):
-        with forgetting_recurrent_kernels():
+        is_plain = mode is None or "NonStrict" not in strategy.__name__
+        with shapes_for_every_size(bool(shapes)), contextlib.nullcontext() if is_plain else mode:
             result = flagged(strategy(verbose=verbose))(model, args, kwargs, dynamic_shapes=shapes)
         if result.success:
             return result.exported_program

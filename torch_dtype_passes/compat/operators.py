@@ -21,6 +21,11 @@ ASSERTIONS = {
     _assert_tensor_metadata.default sym_constrain_range_for_size.default""".split()
 }
 ASSERT_SCALAR = private("torch", "ops.aten._assert_scalar.default")
+SET_DATA = private("torch", "ops.aten._has_compatible_shallow_copy_type.default")  # `x.data = y`
+LEGIT_BATCH_NORM = private("torch", "ops.aten._native_batch_norm_legit.default")
+COMPLEX_FFT = private("torch", "ops.aten._fft_c2c.default")
+INVERSE_REAL_FFT = private("torch", "ops.aten._fft_c2r.default")
+REAL_FFT = private("torch", "ops.aten._fft_r2c.default")
 TO_COPY = private("torch", "ops.aten._to_copy.default")
 ITEM = private("torch", "ops.aten._local_scalar_dense.default")
 

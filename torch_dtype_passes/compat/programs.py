@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from torch.export import ExportedProgram
 
 from .fake_kernels import own_fake_kernels
 from .fakes import mode_in
+from .lookup import private
 from .symbols import no_shortcuts_for_size_one
 
 
@@ -35,3 +37,14 @@ def flat_inputs(
 ) -> list[Any]:
     """A value for each placeholder, weights included. Raises if the inputs do not fit."""
     return list(program._graph_module_flat_inputs(tuple(args), dict(kwargs)))
+
+
+def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
+    program._example_inputs = inputs
+
+
+def generating_code_lazily() -> Any:
+    """For building a program. Generating its Python takes a third of a promotion's time."""
+    lazy = private("torch.fx._lazy_graph_module", "_LazyGraphModule")
+    name = "torch.export.exported_program._create_graph_module_for_export"
+    return mock.patch(name, lazy)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import sympy
 import torch
 
 from .lookup import private
@@ -52,3 +53,8 @@ def may_be_empty(size: Any) -> bool:
 
 def is_never_negative(number: Any) -> bool:
     return bounds(number)[0] >= 0
+
+
+def is_multiple(size: Any, of: Any) -> bool:
+    """Whether one size is a fixed whole number of times the other, whatever they are."""
+    return bool((sympy.sympify(expression(size)) / expression(of)).is_Integer)

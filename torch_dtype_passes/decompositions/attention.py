@@ -28,6 +28,10 @@ def zero_drowned_queries(query: Tensor, is_drowned: Tensor) -> Tensor:
     return torch.where(is_drowned, 0, query)
 
 
+def _is_not_by_heads(arguments: Any) -> bool:
+    return any(arguments[name].ndim != 4 for name in ("query", "key", "value"))
+
+
 def _is_beyond_the_op(arguments: Any) -> bool:
     """ONNX's Attention broadcasts only its mask, and not along the keys."""
     query, key, value = tensors = [arguments[name] for name in ("query", "key", "value")]
@@ -52,7 +56,11 @@ def _may_differ(a: Any, b: Any) -> bool:
 
 
 @decomposes(
-    aten.scaled_dot_product_attention, dtypes=FLOATS, whole_from=23, even_then=_is_beyond_the_op
+    aten.scaled_dot_product_attention,
+    dtypes=FLOATS,
+    whole_from=23,
+    even_then=_is_beyond_the_op,
+    stock_fails=_is_not_by_heads,
 )
 def attention(
     query: Tensor,

@@ -88,6 +88,23 @@ def linspace(
     return _ramp(start, (end - start) / torch.sym_max(steps - 1, 1), steps, dtype, device)
 
 
+def _has_one_step(arguments: Any) -> bool:
+    return is_static(arguments["steps"], 1) and torch.is_tensor(arguments["start"])
+
+
+@corrects(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, dtypes=None, when=_has_one_step)
+def one_linear_step(start: Tensor, *_: Any, dtype: torch.dtype | None, **__: Any) -> Tensor:
+    """Stock leaves out the axis."""
+    return start.reshape(1).to(dtype or torch.get_default_dtype(), copy=True)
+
+
+@corrects(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, dtypes=None, when=_has_one_step)
+def one_geometric_step(
+    start: Tensor, _: Any, __: int, base: float, *, dtype: torch.dtype | None, **___: Any
+) -> Tensor:
+    return torch.pow(base, start.reshape(1).double()).to(dtype or torch.get_default_dtype())
+
+
 def _register_window(op: Any, *coefficients: float) -> None:
     @corrects(op, dtypes=NOT_FLOAT32)
     def window(length: int, *, dtype: torch.dtype, device: Any, **_: Any) -> Tensor:

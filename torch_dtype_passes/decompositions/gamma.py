@@ -99,3 +99,9 @@ def polygamma(n: int, x: Tensor) -> Tensor:
     total = torch.where(x < 0, positive + left * sign - beyond * sign, positive)
     total = torch.where(right == 0, math.inf, total) * sign
     return torch.where(x == math.inf, math.nan, total)  # As in eager, though the limit is 0.
+
+
+@decomposes(aten.mvlgamma, aten.special_multigammaln, dtypes=FLOATS)
+def multivariate_lgamma(x: Tensor, count: int) -> Tensor:
+    shifts = torch.arange(count, dtype=x.dtype, device=x.device) / 2
+    return (x.unsqueeze(-1) - shifts).lgamma().sum(-1) + count * (count - 1) * math.log(math.pi) / 4

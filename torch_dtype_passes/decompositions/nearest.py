@@ -1,13 +1,14 @@
 """Nearest-neighbour resizing. A position on the border of two samples goes by eager's rounding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat.symbols import is_multiple
 from ..rules.schemas import aten
 from .registry import DOUBLE, as_tensor, corrects, is_static
 from .resampling import scaled_size
@@ -18,7 +19,10 @@ def _picks_other_samples(arguments: Any) -> bool:
     if scales := arguments["scale_factors"]:
         return any(math.log2(scale) % 1 and not float(scale).is_integer() for scale in scales)
     for old, new in zip(arguments["input"].shape[2:], arguments["output_size"], strict=True):
-        if type(old) is int and type(new) is int and old:
+        if type(old) is not int or type(new) is not int:
+            if not is_multiple(new, old):
+                return True
+        elif old:
             positions, old32, new32 = (
                 np.arange(new, dtype=np.float32),
                 np.float32(old),
@@ -31,11 +35,43 @@ def _picks_other_samples(arguments: Any) -> bool:
     return False
 
 
-def _takes_the_pixelwise_kernel(x: Tensor, size: Sequence[int]) -> bool:
+def _takes_the_pixelwise_kernel(x: Tensor, size: Sequence[int]) -> bool | Tensor:
     """Eager's CPU kernel for small images and channels last. It counts in float32 in any dtype."""
-    if x.ndim == 4 and type(extent := sum(size)) is int and extent <= 128:
+    if x.ndim > 3 and is_static(x.stride(1), 1) and not is_static(x.shape[1], 1, 2, 3):
         return True
-    return x.ndim > 3 and is_static(x.stride(1), 1) and not is_static(x.shape[1], 1, 2, 3)
+    return x.ndim == 4 and _number(sum(size), x) <= 128
+
+
+def _number(size: Any, like: Tensor) -> Any:
+    """Comparing a dynamic size as a tensor leaves the answer to the graph."""
+    if type(size) is int:
+        return size
+    return torch.scalar_tensor(size, dtype=torch.int64, device=like.device)
+
+
+def _chosen(condition: Any, if_true: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+    if isinstance(condition, bool):
+        return if_true() if condition else otherwise
+    return torch.where(condition, if_true(), otherwise)
+
+
+def _samples(
+    x: Tensor, old: int, new: int, scale: float | None, offset: float, is_pixelwise: Any
+) -> Tensor:
+    def places(dtype: torch.dtype, scale: float | None) -> Tensor:
+        counts = torch.arange(new, dtype=dtype, device=x.device)
+        step = 1 / scale if scale else as_tensor(old, counts) / as_tensor(new, counts)
+        return ((counts + offset if offset else counts) * step).float()
+
+    found = places(torch.float64 if x.dtype == torch.float64 else torch.float32, scale)
+    if x.dtype == torch.float64:
+        found = _chosen(is_pixelwise, lambda: places(torch.float32, scale), found)
+    # That kernel goes by the sizes if they stay or double, as they can with such a scale.
+    if scale and not offset and 1 < scale < 3 and is_pixelwise is not False:
+        is_plain = _number(new - old * int(scale), x) == 0
+        by_sizes = _chosen(is_plain, lambda: places(torch.float32, None), found)
+        found = _chosen(is_pixelwise, lambda: by_sizes, found)
+    return found.long().clamp_max(old - 1)
 
 
 def _resized(
@@ -43,17 +79,10 @@ def _resized(
 ) -> Tensor:
     size = size or scaled_size(x, scales)
     is_pixelwise = _takes_the_pixelwise_kernel(x, size)
-    dtype = torch.float64 if x.dtype == torch.float64 and not is_pixelwise else torch.float32
     for dim, new in enumerate(size, start=2):
         old, scale = x.shape[dim], scales[dim - 2] if scales else None
-        if is_pixelwise and not offset and str(new) in (str(old), str(2 * old)):
-            scale = None  # That kernel goes by these sizes, whatever the scale.
-        if scale in (None, 1) and str(old) == str(new):
-            continue
-        places = torch.arange(new, dtype=dtype, device=x.device)
-        step = 1 / scale if scale else as_tensor(old, places) / as_tensor(new, places)
-        places = (places + offset if offset else places) * step
-        x = x.index_select(dim, places.float().long().clamp_max(old - 1))
+        if scale not in (None, 1) or str(old) != str(new):
+            x = x.index_select(dim, _samples(x, old, new, scale, offset, is_pixelwise))
     return x.clone()
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.symbols import bounds, may_be_empty
+from ..compat.symbols import may_be_empty
 from ..rules.schemas import aten
-from .quickselect import LONGEST_ROW, selected_index
 from .registry import along, as_tensor, corrects, is_static
 
 
@@ -79,16 +78,7 @@ def _end_of_longest_run(rows: Tensor) -> Tensor:
 
 @corrects(aten.kthvalue)
 def kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    values, indices = _picked(x, dim, keepdim, lambda _: k - 1)
-    length = x.shape[dim] if x.ndim else 1
-    shortest, longest = bounds(length)
-    if longest == 1 or not isinstance(k, int) or max(shortest, k) > LONGEST_ROW:
-        return values, indices
-    selected = selected_index(x.transpose(dim, -1), k - 1, int(min(longest, LONGEST_ROW)))
-    selected = selected.transpose(dim, -1).reshape(indices.shape)
-    if longest <= LONGEST_ROW:
-        return values, selected
-    return values, torch.where(as_tensor(length, indices) <= LONGEST_ROW, selected, indices)
+    return _picked(x, dim, keepdim, lambda _: k - 1)
 
 
 @corrects(aten.mode)

@@ -24,16 +24,17 @@ class Decomposition:
     function: Callable[..., Any]
     dtypes: Collection[torch.dtype] | None = None
     when: Callable[[Mapping[str, Any]], bool] | None = None
-    # The opset that has the op itself. Only `export` knows the opset, so only it decomposes these.
+    # The opset that has the op itself. Before that, only `export` decomposes these.
     whole_from: int | None = None
     # The calls that the op of that opset cannot take.
     even_then: Callable[[Mapping[str, Any]], bool] | None = None
+    # The calls that stock cannot write out at an earlier opset.
+    stock_fails: Callable[[Mapping[str, Any]], bool] | None = None
     # Eager's answer needs each half result rounded, and runtimes skip roundings unless casts spell
     # them out. So each op widens for safety on its own.
     rounds_each_step: bool = False
     # It only stands in for a wrong or missing translation, so only the ways to ONNX apply it.
     for_onnx: bool = False
-    is_custom: bool = False
 
     @property
     def covers_floats(self) -> bool:
@@ -61,6 +62,7 @@ def decomposes(
     when: Callable[[Mapping[str, Any]], bool] | None = None,
     whole_from: int | None = None,
     even_then: Callable[[Mapping[str, Any]], bool] | None = None,
+    stock_fails: Callable[[Mapping[str, Any]], bool] | None = None,
     rounds_each_step: bool = False,
     for_onnx: bool = False,
 ) -> Callable[[Function], Function]:
@@ -71,7 +73,7 @@ def decomposes(
 
     def register(function: Function) -> Function:
         entry = Decomposition(
-            function, dtypes, when, whole_from, even_then, rounds_each_step, for_onnx
+            function, dtypes, when, whole_from, even_then, stock_fails, rounds_each_step, for_onnx
         )
         for op in (overload for given in ops for overload in overloads(given)):
             if not written_arguments(op):
@@ -98,10 +100,16 @@ def decompositions_with(
     custom: Mapping[OpOverload, Callable[..., Any]] | None = None,
     opset: int | None = None,
     for_onnx: bool = True,
+    keeps_whole: bool = False,
 ) -> Decompositions:
-    """The built-in decompositions that ``opset`` needs, with a user's on top."""
+    """The built-in decompositions that ``opset`` needs, with a user's on top.
+
+    With ``keeps_whole``, an op that only a later opset has is left for stock to write out.
+    """
 
     def needed(entry: Decomposition) -> Decomposition | None:
+        if keeps_whole and entry.whole_from and opset and opset < entry.whole_from:
+            return entry.stock_fails and replace(entry, when=entry.stock_fails)
         if entry.whole_from is None or (opset and opset < entry.whole_from):
             return entry if for_onnx or not entry.for_onnx else None
         return replace(entry, when=entry.even_then) if opset and entry.even_then else None
@@ -117,7 +125,7 @@ def decompositions_with(
                 "decompositions= maps ops such as torch.ops.mylib.op.default to functions; "
                 f"got {key!r}: {function!r}."
             )
-        table.update(dict.fromkeys(overloads(key), (Decomposition(function, is_custom=True),)))
+        table.update(dict.fromkeys(overloads(key), (Decomposition(function),)))
     return table
 
 

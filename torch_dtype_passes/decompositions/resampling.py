@@ -147,12 +147,13 @@ def _register(packet: Any, cubic: bool = False, antialias: bool = False) -> None
         return to_size(x, size, corners, *(scales or [None] * len(size)))
 
 
-def _aligns_to_a_dynamic_length(arguments: Any) -> bool:
+def _is_beyond_stock(arguments: Any) -> bool:
     sizes = arguments["output_size"]
-    return arguments["align_corners"] and bool(sizes) and type(sizes[0]) is not int
+    is_double = arguments["input"].dtype == torch.float64  # Stock rounds its scale to float32.
+    return bool(sizes) and (is_double or (arguments["align_corners"] and type(sizes[0]) is not int))
 
 
-@corrects(aten.upsample_linear1d.vec, dtypes=FLOATS, when=_aligns_to_a_dynamic_length)
+@corrects(aten.upsample_linear1d.vec, dtypes=FLOATS, when=_is_beyond_stock)
 def linear_to_a_dynamic_length(x: Tensor, size: Sequence[int], corners: bool, _: None) -> Tensor:
     """As Resize. The stock decomposition divides by the length less one, which can be zero."""
     if x.dtype == torch.float64:  # Runtimes have no such Resize.

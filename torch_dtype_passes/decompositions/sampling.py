@@ -74,3 +74,30 @@ def multinomial(weights: Tensor, count: int, replacement: bool, **_: Any) -> Ten
     ends = weights.cumsum(-1, dtype=torch.promote_types(weights.dtype, torch.float32))
     draws = torch.rand(*weights.shape[:-1], count, dtype=ends.dtype, device=ends.device)
     return torch.searchsorted(ends / ends[..., -1:], draws, right=True)
+
+
+def _has_many_values(arguments: Any) -> bool:
+    """Stock draws one float32, which has 24 bits."""
+    ends = arguments.get("low", 0), arguments["high"]
+    return all(type(end) is int for end in ends) and max(map(abs, ends)) > 2**20
+
+
+def _integers(low: int, high: int, size: Sequence[int], device: Any) -> Tensor:
+    draws = (torch.rand(size, dtype=torch.float32, device=device) * 2**21 for _ in range(3))
+    first, second, third = (draw.long() for draw in draws)
+    return ((first * 2**21 + second) * 2**21 + third) % min(high - low, 2**63 - 1) + low
+
+
+@corrects(aten.randint.default, aten.randint.low, dtypes=None, when=_has_many_values)
+def randint(*args: Any, dtype: torch.dtype | None, device: Any, **_: Any) -> Tensor:
+    low, high = (0, *args[:-1])[-2:]
+    drawn = _integers(low, high, args[-1], device)
+    return drawn.to(dtype) if isinstance(dtype, torch.dtype) else drawn
+
+
+@corrects(
+    aten.randint_like.default, aten.randint_like.low_dtype, dtypes=None, when=_has_many_values
+)
+def randint_like(x: Tensor, *ends: int, dtype: torch.dtype | None, **_: Any) -> Tensor:
+    low, high = (0, *ends)[-2:]
+    return _integers(low, high, x.shape, x.device).to(dtype or x.dtype)

@@ -22,6 +22,9 @@ def _steps(x: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
     """
     length = x.shape[dim]
     longest = length if isinstance(length, int) else min(bounds(length)[1], _LONGEST)
+    # Asking makes the bound an assumption of the trace, and so a guard of the graph.
+    if longest < _LONGEST and length > int(longest):
+        raise NotImplementedError("its axis is longer than its bound")
     positions = torch.arange(length, device=x.device)
     for step in range(max(int(longest) - 1, 0).bit_length()):
         yield (positions - 2**step).clamp_min(0), along(positions, dim, x.ndim) >= 2**step

@@ -27,6 +27,8 @@ def _register_on_one_dimension(op: Any) -> None:
 
 
 for _op in (
+    aten.all.dim,
+    aten.any.dim,
     aten.topk.default,
     aten.prod.dim_int,
     aten.linalg_vector_norm.default,
@@ -42,6 +44,7 @@ def _squeezes_a_longer_axis(arguments: Any) -> bool:
     return isinstance(dim, Sequence) or (x.ndim > 0 and not is_static(x.shape[dim], 1))
 
 
+@corrects(aten.squeeze_copy.dim, aten.squeeze_copy.dims, dtypes=None, when=_squeezes_a_longer_axis)
 @corrects(aten.squeeze.dim, aten.squeeze.dims, when=_squeezes_a_longer_axis)
 def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
     """Eager leaves an axis alone unless its size is 1."""

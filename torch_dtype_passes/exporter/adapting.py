@@ -6,15 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
-from ..compat import onnx_exporter
 from ..compat.modules import share_members
-from ..compat.programs import shape_env_of
-from ..compat.size_assumptions import noting_size_assumptions
 from ..compat.trees import tree_map
-from ..fx.size_warnings import warn_about_size_assumptions, warn_about_sizes_of_one
-from .interception import original_methods
 from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
 
 
@@ -48,7 +42,7 @@ class _Adapter(torch.nn.Module):
         self.training, self.forward = owner.training, function
 
 
-class _PlainCaches(_Adapter):
+class PlainCaches(_Adapter):
     """Takes and returns each cache as plain lists and dicts."""
 
     def __init__(self, module: torch.nn.Module, caches: Mapping[str, Any]) -> None:
@@ -86,7 +80,7 @@ def with_named_keywords(module: torch.nn.Module, kwargs: Mapping[str, Any]) -> t
 
 
 def has_plain_caches(module: object) -> bool:
-    return isinstance(module, _PlainCaches)
+    return isinstance(module, PlainCaches)
 
 
 def with_plain_caches(tree: Any) -> Any:
@@ -120,22 +114,4 @@ def caches_in(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 def for_caches(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.nn.Module:
     """A module that takes this call with plain caches. The module itself, if the call has none."""
     caches = caches_in(module.forward, args, kwargs or {})
-    return _PlainCaches(module, caches) if caches else module
-
-
-def capture(
-    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, verbose: bool = False
-) -> tuple[torch.nn.Module, ExportedProgram]:
-    """The module that was captured, and its program. Only a capture shows a cache in a result."""
-    try:
-        with original_methods(), noting_size_assumptions() as assumptions:
-            program = onnx_exporter.capture(module, args, kwargs, shapes, verbose)
-    except Exception as error:
-        if has_plain_caches(module) or "Cache" not in str(error):
-            raise
-    else:
-        env = shape_env_of(program)  # Each attempt at a capture has its own.
-        warn_about_size_assumptions(a for a in assumptions if a.shape_env is env)
-        warn_about_sizes_of_one(program)
-        return module, program
-    return capture(_PlainCaches(module, {}), args, kwargs, shapes, verbose)
+    return PlainCaches(module, caches) if caches else module

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -25,11 +25,33 @@ class CallRecord:
         inputs: The place of each of the graph's inputs.
         constants: The ``repr`` of each argument that the graph holds fixed.
         results: The ``repr`` of each part of the result that is the same in every call.
+        written: The place of each argument that the call writes to.
+        buffers: The name of each buffer that carries state. They are the graph's last inputs. The
+            next values of ``written`` and then of these are its last outputs.
     """
 
     inputs: list[str]
     constants: dict[str, str]
     results: dict[str, str]
+    written: Sequence[str] = ()
+    buffers: Sequence[str] = ()
+
+    @property
+    def state(self) -> list[str]:
+        return [*self.written, *self.buffers]
+
+    def with_state(self, places: Sequence[str | int]) -> "CallRecord":
+        """Each is an argument's position, or a buffer's name."""
+        written = [self.inputs[place] for place in places if isinstance(place, int)]
+        return replace(self, written=written, buffers=[p for p in places if isinstance(p, str)])
+
+    def name_next_values(self, model: ir.Model, named: int = 0) -> None:
+        """After their inputs. The first ``named`` outputs have names of the user's."""
+        inputs, outputs = model.graph.inputs, model.graph.outputs
+        positions = [*map(self.inputs.index, self.written), *range(len(self.inputs), len(inputs))]
+        for output, position in enumerate(positions, start=len(outputs) - len(positions)):
+            if output >= named:
+                outputs[output].name = f"{inputs[position].name}.next"
 
     @staticmethod
     def of_program(program: ExportedProgram) -> "CallRecord":
@@ -39,7 +61,8 @@ class CallRecord:
         called = program.module_call_graph[0].signature
         names = (called and called.forward_arg_names) or [f"arg{i}" for i in range(len(args))]
         places = by_path(dict(zip(names, args, strict=False)) | kwargs)
-        inputs = [path for path, arg in places.items() if not isinstance(arg, ConstantArgument)]
+        paths = {id(arg): path for path, arg in places.items()}  # A class may hide its leaves.
+        inputs = [paths.get(id(a), a.name) for a in given if not isinstance(a, ConstantArgument)]
         return CallRecord(inputs, _constants_in(places), _constants_in(_results_of(program)))
 
     @staticmethod
@@ -47,10 +70,10 @@ class CallRecord:
         """None for a graph from elsewhere, or one whose inputs have changed since."""
         data = json.loads(model.metadata_props.get(_CALL_KEY, "{}"))
         count = sum(not value.is_initializer() for value in model.graph.inputs)
-        fits = "inputs" in data and len(data["inputs"]) == count
-        return (
-            CallRecord(data["inputs"], data["constants"], data.get("results", {})) if fits else None
-        )
+        if "inputs" not in data or len(data["inputs"]) + len(data.get("buffers", ())) != count:
+            return None
+        state = data.get("written", ()), data.get("buffers", ())
+        return CallRecord(data["inputs"], data["constants"], data.get("results", {}), *state)
 
     def store_in(self, model: ir.Model) -> None:
         model.metadata_props[_CALL_KEY] = json.dumps(asdict(self))

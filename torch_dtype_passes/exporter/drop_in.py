@@ -1,23 +1,34 @@
 """`promote_types`: a program made ready for plain ``torch.onnx.export``."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import fx
 from torch.export import ExportedProgram
 
-from ..compat.fake_kernels import RECURRENT_LAYERS
-from ..compat.operators import OpOverload
+from ..compat.onnx_exporter import default_opset
+from ..compat.operators import INVERSE_REAL_FFT, REAL_FFT, OpOverload
+from ..compat.programs import shape_env_of
+from ..compat.size_assumptions import Level, noting_size_assumptions
 from ..compat.tracing_lock import graph_work
-from ..fx.nodes import all_nodes, arguments_of, origin_of, require_program, values_of
+from ..errors import DtypeError, InputError
+from ..fx.nodes import require_distinct_inputs, require_program
+from ..fx.passes.check_sizes import fail_in_an_op
+from ..fx.passes.expand_composites import expand_composites
 from ..fx.passes.promote import Policy
-from ..fx.promoting import promoted_draft, warn_about_ambient_autocast
-from ..fx.size_warnings import warn_about_guards
+from ..fx.promoting import autocast_again, promoted_draft, run_passes
+from ..fx.sizes.axes import Axes
+from ..fx.sizes.guards import SizeRecord, guards_for
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
-from .stock_guards import guard_against_stock_exporter
+from ..rules.schemas import aten
+from .stock_guards import avoid_wrong_translations, guard_against_stock_exporter
+
+# They have rules, but our correction is for the convolution that they are made of.
+_HIDING_A_FAULT = {
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+}
 
 
 def promote_types(
@@ -26,6 +37,7 @@ def promote_types(
     *,
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
+    opset_version: int | None = None,
 ) -> ExportedProgram:
     """A new program in which no op promotes implicitly, ready for ``torch.onnx.export``.
 
@@ -35,30 +47,35 @@ def promote_types(
         opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
+        opset_version: The one that ``torch.onnx.export`` will write, by default its own default.
+            An op whose dtype that opset lacks is widened.
 
     Raises:
-        DtypeError: If the program cannot be given eager's dtypes.
+        DtypeError: If the program cannot be given eager's dtypes, or only `export` gets it right.
     """
     require_program(exported, "promote_types")
-    policy = Policy.of(opmath, rules, decompositions)
+    require_distinct_inputs(exported)
+    opset = default_opset() if opset_version is None else opset_version
+    if type(opset) is not int or opset < 7:
+        raise InputError(f"opset_version is a number such as 22, not {opset_version!r}.")
+    policy = Policy.of(opmath, rules, decompositions, opset, keeps_whole=True)
     with graph_work():
-        warn_about_guards(exported)
-        draft = promoted_draft(exported, policy)
-        guard_against_stock_exporter(draft)
+        with noting_size_assumptions(bool(axes := Axes(exported))) as noted:
+            draft = promoted_draft(exported, policy)
+            mended = {*policy.decompositions, *([REAL_FFT, INVERSE_REAL_FFT] if axes else [])}
+            if expand_composites(draft, policy.rules.keys() - _HIDING_A_FAULT, mended):
+                run_passes(draft, policy)
+            if avoid_wrong_translations(draft, opset):
+                run_passes(draft, policy)
+        added = noted.get(shape_env_of(exported), ())
+        guards = guards_for(exported, axes, draft, added)
+        # Here a guard costs an op on an input, which a mere `Dim(max=)` should not.
+        fail_in_an_op(draft, [guard for guard in guards if guard.level is not Level.LIMIT])
+        guard_against_stock_exporter(draft, opset)
         promoted = draft.finish()
+        if axes:
+            SizeRecord(guards).store_in(promoted)
     policy.selection.warn_about_unmatched()
-    warn_about_ambient_autocast(promoted.graph_module)
-    if node := next(filter(_has_a_dynamic_length, all_nodes(promoted.graph_module)), None):
-        warnings.warn(
-            f"{origin_of(node)}: plain torch.onnx.export fixes the length of its output at the "
-            "example's. For a dynamic length, use torch_dtype_passes.export.",
-            stacklevel=2,
-        )
+    if problem := autocast_again(promoted.graph_module):
+        raise DtypeError(problem)
     return promoted
-
-
-def _has_a_dynamic_length(node: fx.Node) -> bool:
-    if node.target not in RECURRENT_LAYERS:
-        return False
-    arguments = values_of(arguments_of(node))
-    return isinstance(arguments["input"].shape[int(arguments["batch_first"])], torch.SymInt)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -34,11 +34,14 @@ from ..onnx.passes.remove_stock_upcasts import RemoveStockUpcasts
 from ..onnx.passes.replace_dtypes import ReplaceDtypes, require_interface
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..onnx.passes.slice_sequences import SliceSequences
+from ..onnx.passes.stop_at_guards import StopAtGuards
 from ..onnx.tidying import infer_shapes, store_constants_as_the_opset_can
 from ..reasons import TARGET_KEY
 
 
-def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Target) -> None:
+def finish_translation(
+    model: ir.Model, opset: int, optimized: bool, target: Target, guards: Sequence[str] = ()
+) -> None:
     """Takes a freshly translated model to its final form, in place."""
     LabelCasts()(model)  # Only now does each node still know its FX node.
     InlineFunctions()(model)
@@ -52,6 +55,7 @@ def finish_translation(model: ir.Model, opset: int, optimized: bool, target: Tar
             SliceSequences(keep_static=True)(model)  # The optimizer crashes on some others.
             Optimize()(model)
             SettleDtypes()(model)
+        StopAtGuards(guards)(model)  # Only now, or the optimizer would merge its Reshape away.
         fit_to_target(model, target)
         CheckValidity()(model)
     model.metadata_props[TARGET_KEY] = target.base

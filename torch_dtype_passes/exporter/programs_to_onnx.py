@@ -53,23 +53,27 @@ class Exporter:
     ) -> ONNXProgram:
         """With ``keeps_names``, the outputs have the names that the stock exporter gives them."""
         with autocast_disabled():  # Its casts are in the graph from here on.
-            result = translate(program, self.policy, self.opset, self._translations, keeps_names)
-        finish_translation(result.model, self.opset, optimize, self.target)
-        CallRecord.of_program(program).store_in(result.model)
+            result, states, guards = translate(
+                program, self.policy, self.opset, self._translations, keeps_names
+            )
+        finish_translation(result.model, self.opset, optimize, self.target, guards)
+        call = CallRecord.of_program(program).with_state([state.place for state in states])
+        call.store_in(result.model)
+        call.name_next_values(result.model)
         if record := lowering_record_of(program):
             name_axes(result.model, record.axis_names)
             record_example_sizes(result.model, program)
             record.for_graph(result.model).store_in(result.model)
-            _name_outputs_as_in(program, result)
+            _name_outputs_as_in(program, result, len(states))
             MakeNamesUnique()(result.model)
         return AtomicProgram(result.model, result.exported_program)
 
 
-def _name_outputs_as_in(lowered: ExportedProgram, program: ONNXProgram) -> None:
+def _name_outputs_as_in(lowered: ExportedProgram, program: ONNXProgram, states: int) -> None:
     """The retrace would name them after the casts that lowering put before them."""
     names = [name for name in lowered.graph_signature.user_outputs if isinstance(name, str)]
     graph = program.model.graph
     taken = {value.name for value in graph.inputs} | graph.initializers.keys()
-    if len(names) == len(set(names) - taken) == len(graph.outputs):
-        for value, name in zip(graph.outputs, names, strict=True):
+    if len(names) == len(set(names) - taken) == len(graph.outputs) - states:
+        for value, name in zip(graph.outputs, names, strict=False):
             value.name = name

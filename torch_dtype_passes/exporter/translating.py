@@ -4,16 +4,20 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
+from ..compat.programs import shape_env_of
+from ..compat.size_assumptions import noting_size_assumptions
 from ..compat.trees import tree_leaves
 from ..errors import DtypeError
 from ..fx.nodes import all_nodes, origin_of
+from ..fx.passes.check_sizes import assert_sizes
 from ..fx.passes.drop_error_checks import drop_error_checks
 from ..fx.passes.guard_empty_means import guard_empty_means
 from ..fx.passes.mend_sizes import mend_sizes
@@ -22,11 +26,15 @@ from ..fx.passes.skip_empty_results import skip_empty_results
 from ..fx.passes.spell_out_views import spell_out_views
 from ..fx.program_draft import ProgramDraft
 from ..fx.promoting import promoted_draft, run_passes
+from ..fx.sizes.axes import Axes
+from ..fx.sizes.guards import guards_for
 from ..onnx.graphs import TO_ONNX
 from ..origin import Origin
 from ..rules.lattice import name_of
 from ..rules.schemas import aten
 from .decomposing import decomposed
+from .plain_rnn import recurrent_translations
+from .state import State, carried_state, expose_state
 from .translations import COMPLEX_TRANSLATIONS, own_translations
 
 _ConversionError: Any = onnx_exporter.conversion_error()
@@ -36,22 +44,48 @@ class _TranslationError(DtypeError, _ConversionError):
     """Code that catches the stock exporter's error catches this one too."""
 
 
+class Translation(NamedTuple):
+    """After the model's own outputs, the graph has one for each state and then for each guard."""
+
+    program: ONNXProgram
+    states: list[State]
+    guards: list[str]  # Their messages.
+
+
 def translate(
     exported: ExportedProgram,
     policy: Policy,
     opset: int,
     translations: Mapping[Any, Any],
     keeps_names: bool,
-) -> ONNXProgram:
+) -> Translation:
+    _require_true_lstm_states(exported)
+    own = own_translations(opset) | recurrent_translations(exported)
+    registry = onnx_exporter.onnx_registry(opset, own | dict(translations), COMPLEX_TRANSLATIONS)
+    with noting_size_assumptions(bool(axes := Axes(exported))) as noted:
+        draft = _ready_to_translate(exported, policy, registry, keeps_names)
+    added = noted.get(shape_env_of(exported), ())
+    if checks := assert_sizes(draft, guards_for(exported, axes, draft, added)):
+        mend_sizes(draft, through_tensors=True)
+    conditions = {str(check.args[1]): check.all_input_nodes[0] for check in checks}
+    final = draft.finish()
+    _require_onnx_dtypes(final)
+    with _explaining_failures(final):
+        program = onnx_exporter.translate_to_onnx(final, registry)
+    expose_state(program.model.graph, states := carried_state(final))
+    values = ir.convenience.create_value_mapping(program.model.graph) if conditions else {}
+    program.model.graph.outputs.extend(values[node.name] for node in conditions.values())
+    return Translation(program, states, list(conditions))
+
+
+def _ready_to_translate(
+    exported: ExportedProgram, policy: Policy, registry: Any, keeps_names: bool
+) -> ProgramDraft:
     """Promotes on both sides of the exporter's decompositions.
 
     The first run sees ops as the user wrote them. The second sees what the exporter's
     decompositions made of the rest, and applies ours that would only have slowed those down.
     """
-    _require_true_lstm_states(exported)
-    registry = onnx_exporter.onnx_registry(
-        opset, own_translations(opset) | dict(translations), COMPLEX_TRANSLATIONS
-    )
     late = {op for op, entries in policy.decompositions.items() if entries[0].whole_from}
     early = {op: entries for op, entries in policy.decompositions.items() if op not in late}
     draft = promoted_draft(exported, dataclasses.replace(policy, decompositions=early))
@@ -68,10 +102,7 @@ def translate(
     guard_empty_means(draft)
     mend_sizes(draft, through_tensors=True)
     run_passes(draft, policy)
-    final = draft.finish()
-    _require_onnx_dtypes(final)
-    with _explaining_failures(final):
-        return onnx_exporter.translate_to_onnx(final, registry)
+    return draft
 
 
 def _require_true_lstm_states(program: ExportedProgram) -> None:

@@ -1,6 +1,7 @@
-"""Writes two patterns so that the stock optimizer's unsound rules for them do not match."""
+"""Writes some patterns so that the stock optimizer's unsound rules for them do not match."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import fx
 
 from ..fx.nodes import arguments_of, dtype_of, op_of, packet_of, value_of
 from ..fx.rewriter import Rewriter
-from ..rules.schemas import aten, functional_form, written_arguments
+from ..rules.lattice import HALVES
+from ..rules.schemas import CASTS, aten, functional_form, written_arguments
+from ..rules.table import RULES
 
 _MATMULS = {aten.matmul.default, aten.bmm.default, aten.mm.default}
 _RESHAPES = {
@@ -21,6 +24,14 @@ _RESHAPES = {
     aten.reshape_as,
 }
 _COPIES = {aten.clone, aten.contiguous, aten.alias, aten.detach, aten.expand, aten.dropout}
+# For each op that limits its operand, the limits that it has without arguments.
+_CLAMPS = {
+    **dict.fromkeys((aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max), (-math.inf, math.inf)),
+    aten.hardtanh: (-1, 1),
+    aten.relu: (0, math.inf),
+    aten.relu6: (0, 6),
+}
+_NO_OPS = _COPIES | _RESHAPES | {cast.overloadpacket for cast in CASTS}
 
 
 def keep_accumulation(node: fx.Node, rewriter: Rewriter) -> None:
@@ -92,6 +103,69 @@ def keep_reshapes_around_matmul(node: fx.Node, rewriter: Rewriter) -> None:
                 ]:
                     _hide_input(user, rewriter)
                 return
+
+
+def keep_clamps_apart(
+    node: fx.Node, rewriter: Rewriter, ranges: dict[fx.Node, tuple[float, float]]
+) -> None:
+    """It merges successive clamps, even if their ranges do not meet. ``ranges`` has the earlier."""
+    op = op_of(node)
+    usual = _CLAMPS.get((functional_form(op) or op).overloadpacket) if op else None
+    if usual is None:
+        return
+    given = arguments_of(node)
+    limits = [given.get(name, given.get(f"{name}_val")) for name in ("min", "max")]
+    low, high = (usual[i] if limit is None else limit for i, limit in enumerate(limits))
+    if isinstance(low, fx.Node) or isinstance(high, fx.Node):
+        low, high = math.inf, -math.inf  # A constant that may be anything meets no range.
+    if (earlier := ranges.get(_behind(node.args[0], _NO_OPS))) is not None:
+        if max(low, earlier[0]) <= min(high, earlier[1]):
+            low, high = max(low, earlier[0]), min(high, earlier[1])
+        else:
+            _keep_apart(node, node.all_input_nodes[0], rewriter)
+    ranges[node] = low, high
+
+
+def keep_half_batch_norm(node: fx.Node, rewriter: Rewriter) -> None:
+    """It folds a norm into the layer before it in the weights' dtype, where a small eps is 0."""
+    if "batch_norm" not in str(node.target) or (dtype := dtype_of(node.args[0])) not in HALVES:
+        return
+    is_coarse = dtype == torch.bfloat16 or arguments_of(node).get("eps", 1) < 1e-5
+    source = _behind(node.args[0], _NO_OPS).target
+    if is_coarse and source in RULES and RULES[source].work == "contraction":
+        _keep_apart(node, node.all_input_nodes[0], rewriter)
+
+
+def keep_broadcasting_unfused(node: fx.Node, rewriter: Rewriter) -> None:
+    """From opset 23 it fuses RMS norms and rotary embeddings, whose ONNX ops do not broadcast."""
+    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return
+    for factor, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
+        shape, inner = value_of(other).shape if dtype_of(other) else (), _behind(factor, _NO_OPS)
+        if inner.target is aten.mul.Tensor and aten.rsqrt in map(packet_of, inner.all_input_nodes):
+            x = (_behind(operand, _NO_OPS) for operand in inner.all_input_nodes)
+            is_plain = str(shape) == str(value_of(inner).shape[-1:]) and dtype_of(other) in map(
+                dtype_of, x
+            )
+            if not is_plain or dtype_of(other) == torch.float64:
+                _keep_apart(node, factor, rewriter)
+        elif packet_of(inner) is aten.unsqueeze and len(shape) == 4:
+            angles = _behind(inner.args[0], _NO_OPS | {aten.mul})
+            broadcasts = str(value_of(inner).shape[::2]) != str(shape[::2])
+            if packet_of(angles) is aten.cos and (broadcasts or dtype_of(other) == torch.float64):
+                _keep_apart(inner, inner.all_input_nodes[0], rewriter)
+
+
+def _behind(node: Any, packets: Collection[Any]) -> Any:
+    while packet_of(node) in packets and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _keep_apart(node: fx.Node, operand: fx.Node, rewriter: Rewriter) -> None:
+    """No rule looks through an axis that is added and taken away again, which copies nothing."""
+    wider = rewriter.call(node, aten.unsqueeze.default, operand, -1)
+    node.replace_input_with(operand, rewriter.call(node, aten.squeeze.dim, wider, -1))
 
 
 def _hide_input(reshape: fx.Node, rewriter: Rewriter) -> None:

@@ -10,7 +10,7 @@ from torch import fx
 from ..compat.fakes import recorded_like
 from ..compat.graph_modules import replace_in_long_list
 from ..compat.operators import TO_COPY, OpOverload
-from ..reasons import OP_KEY, REASON_KEY, Reason
+from ..reasons import GUARD_KEY, OP_KEY, REASON_KEY, Reason
 from ..rules.schemas import unbind
 from .aliasing import Aliases
 from .draft import Draft
@@ -48,7 +48,9 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(target, tuple(args), dict(kwargs))
         node.meta = {key: meta[key] for key in _PROVENANCE if key in meta}
-        custom = {k: v for k, v in meta.get("custom", {}).items() if k != REASON_KEY}
+        custom = {
+            k: v for k, v in meta.get("custom", {}).items() if k not in (REASON_KEY, GUARD_KEY)
+        }
         node.meta["custom"] = {OP_KEY: str((serves or before).target), **custom}
         node.meta["val"] = _own_value(like, dtype)
         return node

@@ -9,6 +9,7 @@ from torch import fx
 
 from ..compat.fakes import fake_like, trace
 from ..compat.operators import ASSERT_METADATA, TO_COPY
+from ..compat.size_assumptions import tracing_for
 from ..compat.symbols import expression
 from ..errors import DtypeError
 from ..reasons import REASON_KEY, Reason
@@ -26,6 +27,19 @@ class Expander:
         self._tracer, self._reason = tracer, reason
         self._templates: dict[Hashable, fx.Graph | None] = {}
 
+    def template(
+        self,
+        node: fx.Node,
+        name: Hashable,
+        function: Callable[[dict[str, Any]], Any],
+        arguments: dict[str, Any],
+    ) -> fx.Graph | None:
+        """The graph that `expand` would insert."""
+        key, inputs = (name, describe_call(arguments)), _nodes_in(arguments)
+        if key not in self._templates:
+            self._templates[key] = _trace(self._tracer, function, arguments, inputs, node)
+        return self._templates[key]
+
     def expand(
         self,
         rewriter: Rewriter,
@@ -35,17 +49,12 @@ class Expander:
         arguments: dict[str, Any],
     ) -> tuple[Any, list[fx.Node]]:
         """Inserts ``function(arguments)``. Returns its result, or None, and the new nodes."""
-        inputs: list[fx.Node] = []
-        fx.node.map_arg(arguments, inputs.append)
-        key = (name, describe_call(arguments))
-        if key not in self._templates:
-            self._templates[key] = _trace(self._tracer, function, arguments, inputs, before)
-        template = self._templates[key]
+        template = self.template(before, name, function, arguments)
         if template is None:
             return None, []
 
         copies: dict[fx.Node, Any] = dict(
-            zip(template.find_nodes(op="placeholder"), inputs, strict=True)
+            zip(template.find_nodes(op="placeholder"), _nodes_in(arguments), strict=True)
         )
         created = []
         for node in template.nodes:
@@ -64,6 +73,12 @@ class Expander:
             created.append(copies[node])
             rewriter.draft.has_mutation |= mutates(copies[node])
         return fx.node.map_arg(template.output_node().args[0], copies.__getitem__), created
+
+
+def _nodes_in(arguments: dict[str, Any]) -> list[fx.Node]:
+    nodes: list[fx.Node] = []
+    fx.node.map_arg(arguments, nodes.append)
+    return nodes
 
 
 def describe_call(arguments: dict[str, Any]) -> str:
@@ -92,7 +107,8 @@ def _trace(
 
     # Fresh tensors, because the tracer takes one tensor given twice for one input.
     values = [fake_like(v, v.dtype) if isinstance(v, torch.Tensor) else v for v in value_of(inputs)]
-    graph = tracer(flat, values, [values, node.meta.get("val")])
+    with tracing_for(node):
+        graph = tracer(flat, values, [values, node.meta.get("val")])
     if graph.find_nodes(op="get_attr", sort=False):
         raise DtypeError.at(
             origin_of(node),

@@ -181,3 +181,27 @@ def is_stock_opmath(cast: fx.Node) -> bool:
     # A float32 partner would make it a promotion.
     partners = (operand for user in cast.users for operand in user.all_input_nodes)
     return all(p.target in (STOCK_CAST, aten.scalar_tensor.default) for p in partners)
+
+
+def has_a_dynamic_length(layer: fx.Node) -> bool:
+    """Of an LSTM, a GRU or an RNN."""
+    arguments = values_of(arguments_of(layer))
+    return isinstance(arguments["input"].shape[int(arguments["batch_first"])], torch.SymInt)
+
+
+def require_distinct_inputs(program: ExportedProgram) -> None:
+    """``torch.export`` takes one tensor that is given twice for one input."""
+    specs = program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    inputs = [node for node, spec in pairs if not spec.target]
+    by_tensor: dict[int, list[fx.Node]] = {}
+    for node, leaf in zip(inputs, tree_leaves(program.example_inputs), strict=False):
+        if torch.is_tensor(leaf):
+            by_tensor.setdefault(id(leaf), []).append(node)
+    for nodes in by_tensor.values():
+        if len(nodes) > 1 and sum(bool(node.users) for node in nodes) == 1:
+            raise DtypeError(
+                f"The inputs {[node.name for node in nodes]} were one tensor when the program was "
+                "captured, so it reads only one of them. Capture it with a clone for each, or "
+                "give the module to torch_dtype_passes.export."
+            )

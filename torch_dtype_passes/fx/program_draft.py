@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind
 
 from ..compat.graph_modules import copy_modules
-from ..compat.programs import copy_guards
+from ..compat.programs import copy_guards, generating_code_lazily
 from ..compat.tracing_lock import TRACING_LOCK
 from .draft import Draft, copy_graph
 
@@ -53,7 +53,7 @@ class ProgramDraft(Draft):
 
     def finish(self) -> ExportedProgram:
         self.compile()
-        with TRACING_LOCK:
+        with TRACING_LOCK, generating_code_lazily():
             program = ExportedProgram(
                 root=self.root,
                 graph=self.root.graph,

@@ -1,7 +1,5 @@
 """The FX passes, composed: the one engine behind every way to promote."""
 
-import warnings
-
 import torch
 from torch.export import ExportedProgram
 
@@ -9,6 +7,7 @@ from ..rules.table import RULES
 from .autocast import current_state
 from .draft import Draft
 from .nodes import all_nodes, dtype_of, op_of, origin_of
+from .passes.declare_writes import declare_writes
 from .passes.promote import Policy, promote
 from .passes.resolve_autocast import resolve_autocast
 from .passes.simplify_casts import simplify_casts
@@ -17,6 +16,7 @@ from .program_draft import ProgramDraft
 
 def run_passes(draft: Draft, policy: Policy) -> None:
     resolve_autocast(draft)
+    declare_writes(draft)
     promote(draft, policy)
     simplify_casts(draft)
 
@@ -27,20 +27,13 @@ def promoted_draft(exported: ExportedProgram, policy: Policy) -> ProgramDraft:
     return draft
 
 
-def warn_about_ambient_autocast(promoted: torch.nn.Module) -> None:
-    if not current_state():
-        return
-    for node in all_nodes(promoted):
-        op = op_of(node)
-        if (
-            op
-            and op in RULES
-            and RULES[op].work == "contraction"
-            and dtype_of(node) == torch.float32
-        ):
-            warnings.warn(
+def autocast_again(promoted: torch.nn.Module) -> str | None:
+    """A message, if the autocast that is on now would change the promoted graph."""
+    for node in all_nodes(promoted) if current_state() else ():
+        rule = RULES.get(op) if (op := op_of(node)) else None
+        if rule and rule.work == "contraction" and dtype_of(node) == torch.float32:
+            return (
                 f"{origin_of(node)} runs in float32, but exporting or running it here would "
-                "autocast it again. Leave torch.autocast first, or use torch_dtype_passes.export.",
-                stacklevel=3,
+                "autocast it again. Leave torch.autocast first, or use torch_dtype_passes.export."
             )
-            return
+    return None

@@ -1,5 +1,6 @@
 """`PromoteTypes`: promotion as a pass that any FX pass manager can run."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..rules.rule import Rule
 from .autocast import note_current_state
 from .draft import Draft
 from .passes.promote import Policy
-from .promoting import run_passes, warn_about_ambient_autocast
+from .promoting import autocast_again, run_passes
 
 
 class PromoteTypes(PassBase):
@@ -64,7 +65,8 @@ class PromoteTypes(PassBase):
             modified = _text(draft) != before
             draft.compile()
         policy.selection.warn_about_unmatched()
-        warn_about_ambient_autocast(draft.root)
+        if problem := autocast_again(draft.root):  # A compile backend cannot leave its autocast.
+            warnings.warn(problem, stacklevel=2)
         return PassResult(draft.root if modified else graph_module, modified)
 
 

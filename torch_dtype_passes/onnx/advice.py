@@ -94,13 +94,6 @@ def log_long_half_sums(model: ir.Model, backend: Backend) -> None:
         )
 
 
-def log_departures(model: ir.Model, backend: Backend) -> None:
-    found = {backend.warning(node): node for node in reversed(list(model.graph.all_nodes()))}
-    for warning, node in found.items():
-        if warning:
-            _logger.warning("%s: %s %s.", origin_of(node), backend.name, warning)
-
-
 def other_way(node: ir.Node, backend: Backend, usually: str = "Write it with other ops") -> str:
     """The remedy for a node that no cast or rewrite makes run."""
     signature = signature_of(node, backend.opset)

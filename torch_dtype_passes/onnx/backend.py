@@ -82,10 +82,6 @@ class Backend:
         """What it rejects about this very node, whatever its dtypes, once workarounds have run."""
         return f"of {node.domain}" if node.domain.startswith(self.lacks_domains) else None
 
-    def warning(self, node: ir.Node) -> str | None:
-        """How it departs from ONNX on a node that it takes, and that nothing can mend."""
-        return None
-
     def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
         """The node's kernel, if that rounds inside. A product's sum is for `half_sums` to say."""
         return None

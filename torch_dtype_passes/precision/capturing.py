@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ..exporter.adapting import capture, for_caches, has_plain_caches, with_named_keywords
+from ..exporter.adapting import for_caches, has_plain_caches, with_named_keywords
+from ..exporter.capture import capture
 from ..fx.autocast import note_current_state
 from ..verification.plain_calls import plain_call, wanted_by_samples
 from ..verification.samples import read_sample
@@ -51,6 +52,6 @@ def captured(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(adapted, *example)
     example = read_sample(adapted, example, known[0][0])
     adapted, program = capture(adapted, *example, dynamic_shapes)
-    program = taking_single_sizes(adapted, program, calls)
+    program = taking_single_sizes(program)
     note_current_state(program.graph_module)
     return Captured(program, samples, names, has_plain_caches(adapted))

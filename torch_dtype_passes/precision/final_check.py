@@ -11,6 +11,7 @@ from ..backends.default_session import default_session_failure
 from ..backends.real.process import BackendError
 from ..backends.target import backend_for
 from ..errors import DtypeError
+from ..exporter.call_record import CallRecord
 from ..onnx.graphs import is_op, opset_of
 from ..origin import Origin
 from ..verification.cases import positions_in_onnx
@@ -22,7 +23,7 @@ from ..verification.samples import Call
 from .calibration import Calibration
 from .options import Options
 
-# Only `verify` can follow the graph's choice among ties and its random numbers, at more cost.
+# Only `verify` can follow the graph's choice among ties, its random numbers and its state.
 _CHOOSES = """TopK ArgMax ArgMin Bernoulli Dropout Multinomial RandomNormal RandomNormalLike
 RandomUniform RandomUniformLike""".split()
 _DRAWS = 3
@@ -51,7 +52,8 @@ class FinalCheck:
             model, None, backend, options.tolerance, options.metric, is_lowered=True
         )
         chooses = any(is_op(node, *_CHOOSES) for node in model.graph.all_nodes())
-        self._chooses = follows_choices and chooses
+        has_state = bool((record := CallRecord.of_model(model)) and record.state)
+        self._needs_verify = follows_choices and (chooses or has_state)
         self._is_simulated = True
         self.runner_error: float | None = None
 
@@ -108,7 +110,7 @@ class FinalCheck:
 
     def _error_on(self, checker: Checker, call: Call, want: list[Any]) -> float:
         case = self._case(call)
-        if self._chooses:
+        if self._needs_verify:
             result = checker.check(case)
             if any(output.is_random for output in result.outputs):
                 raise DtypeError(f"it draws other random numbers in {result.baseline.random[0]}")

@@ -18,7 +18,7 @@ from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..exporter.adapting import as_module
 from ..exporter.programs_to_onnx import Exporter
-from ..fx.nodes import all_nodes, dtype_of
+from ..fx.nodes import all_nodes, dtype_of, require_distinct_inputs
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..onnx.external_weights import require_weights
 from ..onnx.float32_form import float32_form
@@ -182,6 +182,7 @@ def _open_program(
             known = list(numbered(samples)) if isinstance(samples, list | tuple) else [first]
             found = captured(exported, known, given, dynamic_shapes)
         else:
+            require_distinct_inputs(exported)
             found = Captured(without_error_checks(exported), given)
         exported = found.program
         interface = Interface.of(exported, asked["half"], asked["lower_io"])

@@ -15,6 +15,7 @@ from ..compat.trees import tree_leaves, tree_map
 from ..decompositions.registry import decompositions_with
 from ..fx.grad_regions import dissolve_grad_regions
 from ..fx.nodes import dtype_of, op_of, value_of
+from ..fx.passes.declare_writes import declare_writes
 from ..fx.passes.promote import Policy, promote
 from ..fx.passes.remove_simple_writes import remove_simple_writes
 from ..fx.passes.resolve_autocast import resolve_autocast
@@ -55,6 +56,7 @@ def prepared(
     """The program, and whether it had anything in half."""
     draft = ProgramDraft(exported)
     resolve_autocast(draft)
+    declare_writes(draft)
     spell_out_views(draft)
     remove_simple_writes(draft)
     if draft.has_mutation:

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from ..backends.rounding import Rounding
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_map
+from ..exporter.call_record import CallRecord
 from ..fx.nodes import ancestor_ops, module_stack, op_of
 from ..fx.program_draft import ProgramDraft
 from ..onnx.lowering_record import LoweringRecord
@@ -96,7 +97,7 @@ class ProgramWorkspace(Workspace):
         record_example_sizes(model, attempt.program)
 
         def case_of(call: Call) -> Case:
-            return Case(0, "a sample", program, program, call)
+            return Case(0, "a sample", program, program, call, CallRecord.of_model(model))
 
         return FinalCheck(model, case_of, self.calibration, self.options, follows_choices=True)
 

@@ -4,19 +4,14 @@ Capture asserts that a size is not 1 wherever the model asks, even if only to ta
 """
 
 import re
-from collections.abc import Sequence
 
-import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from ..compat.operators import ASSERT_SCALAR
-from ..compat.programs import flat_inputs
-from ..fx.execution import tensors_in
+from ..fx.passes.check_sizes import assert_sizes
 from ..fx.program_draft import ProgramDraft
-from ..verification.module_runs import run_module
-from ..verification.runs import Eager, run_program
-from ..verification.samples import Call
+from ..fx.sizes.guards import SizeRecord
 
 
 def checks_against_one(graph: fx.Graph) -> list[fx.Node]:
@@ -29,31 +24,11 @@ def drop_checks_against_one(graph: fx.Graph) -> None:
         graph.erase_node(check)
 
 
-def taking_single_sizes(
-    module: torch.nn.Module, program: ExportedProgram, calls: Sequence[Call]
-) -> ExportedProgram:
-    """Without those assertions, if it then gives the module's results on the calls."""
-    if not checks_against_one(program.graph):
+def taking_single_sizes(program: ExportedProgram) -> ExportedProgram:
+    """With the guards that the capture found needed, in place of those assertions."""
+    if (record := SizeRecord.stored_in(program)) is None:
         return program
     draft = ProgramDraft(program)
     drop_checks_against_one(draft.root.graph)
-    relaxed = draft.finish()
-    kinds = {str([[n == 1 for n in x.shape] for x in tensors_in(tuple(c))]): c for c in calls}
-    return relaxed if all(_agree(module, relaxed, call) for call in kinds.values()) else program
-
-
-def _agree(module: torch.nn.Module, program: ExportedProgram, call: Call) -> bool:
-    try:
-        got = tensors_in(run_program(program, flat_inputs(program, *call), [Eager()]))
-    except (AssertionError, IndexError, RuntimeError):  # Reading the sample will explain it.
-        return False
-    want = tensors_in(run_module(module, call))
-    return len(got) == len(want) and all(map(_is_alike, got, want))
-
-
-def _is_alike(got: torch.Tensor, want: torch.Tensor) -> bool:
-    """A shortcut may round otherwise, so half of the digits will do."""
-    if got.shape != want.shape or not want.is_floating_point():
-        return got.equal(want)
-    error, size = (x.double().nan_to_num(0, 0, 0).norm() for x in (got - want, want))
-    return bool(error <= torch.finfo(want.dtype).eps ** 0.5 * size)
+    assert_sizes(draft, record.guards)
+    return draft.finish()

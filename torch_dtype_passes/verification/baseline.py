@@ -1,7 +1,7 @@
 """What a graph is judged by: eager, a reference of higher precision, and how far rounding goes."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ class Baseline(abc.ABC):
         checkpoints: By module, source line and shape: all that an ONNX value can be matched on.
         fewest_drawn: By one of the ops that an output's history calls random.
         uncaptured: The outputs in which a module is not its capture.
+        state: The arguments and buffers whose next values are the last outputs.
     """
 
     eager: list[Any]
@@ -50,6 +51,7 @@ class Baseline(abc.ABC):
     random: list[Origin]
     fewest_drawn: int
     uncaptured: set[int]
+    state: Sequence[str] = ()
 
     @property
     def has_choices(self) -> bool:

@@ -104,7 +104,9 @@ class Checker:
 
     def positions(self, results: Sequence[torch.Tensor], baseline: Baseline) -> list[int]:
         names = [str(value.name) for value in self.model.graph.outputs]
-        return pair_outputs(names, results, baseline.eager, baseline.paths)
+        ours, theirs = (len(values) - len(baseline.state) for values in (names, baseline.eager))
+        own = pair_outputs(names[:ours], results[:ours], baseline.eager[:theirs], baseline.paths)
+        return [*own, *range(theirs, len(baseline.eager))]
 
     @functools.cached_property
     def _dtypes_inside(self) -> set[torch.dtype | None]:

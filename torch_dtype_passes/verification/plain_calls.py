@@ -21,9 +21,8 @@ Wanted = Mapping[str, tuple[Sequence[Any], torch.dtype | None]]
 def wanted_by(model: ir.Model) -> Wanted:
     inputs, record = fed_inputs(model), CallRecord.of_model(model)
     paths = record.inputs if record else [str(value.name) for value in inputs]
-    return {
-        p: (list(v.shape or ()), TO_TORCH.get(v.dtype)) for p, v in zip(paths, inputs, strict=True)
-    }
+    pairs = zip(paths, inputs, strict=False)  # Buffers come last, and have no path.
+    return {path: (list(value.shape or ()), TO_TORCH.get(value.dtype)) for path, value in pairs}
 
 
 def wanted_by_samples(function: Any, calls: Sequence[Call]) -> Wanted:

@@ -33,7 +33,11 @@ _SOFTMAXES = {aten.softmax, aten.log_softmax}
 
 
 class ProgramBaseline(Baseline):
-    def __init__(self, program: ExportedProgram, call: Call, choices: Choices) -> None:
+    def __init__(
+        self, program: ExportedProgram, call: Call, choices: Choices, state: Sequence[str] = ()
+    ) -> None:
+        """The program's last outputs are the next values of ``state``."""
+        self.state = state
         self._program, self._inputs, self._choices = program, flat_inputs(program, *call), choices
         results = {dtype_of(node) for node in program.graph.output_node().all_input_nodes}
         is_half = results & HALVES and not results & (FLOATS - HALVES)
@@ -50,7 +54,8 @@ class ProgramBaseline(Baseline):
             ways = Eager(), self._wide
             self.eager, self.reference = run_program(program, self._inputs, ways, self._step)
         self.histories = [self._history_of(output) for output in self.eager]
-        self.structure = program.call_spec.out_spec.unflatten
+        self._spec = program.call_spec.out_spec
+        self.structure = lambda leaves: self._spec.unflatten(leaves[: self._spec.num_leaves])
         self.uncaptured = set()
 
     @property
@@ -59,7 +64,7 @@ class ProgramBaseline(Baseline):
 
     @property
     def paths(self) -> list[list[str]]:
-        return leaf_paths(self.structure(self.eager))
+        return [*leaf_paths(self.structure(self.eager)), *([name, "next"] for name in self.state)]
 
     def with_noise(self, half: torch.dtype | None) -> Iterator[list[Any]]:
         return map(self._where_captured, self._reruns.with_noise(half))
@@ -80,7 +85,8 @@ class ProgramBaseline(Baseline):
     def defer_to(self, run: Callable[..., Any]) -> None:
         """Makes the module the truth. ``run`` is `run_module` for it and this sample."""
         own, spec = tree_flatten(run())
-        captured = self.eager
+        captured, first_state = self.eager, len(self.eager) - len(self.state)
+        own += self.eager[first_state:]
         if self._left_something_to_chance:  # The module knows nothing of the graph's choices.
             with own_random_numbers(self._inputs):
                 (captured,) = run_program(self._program, self._inputs, [Eager()])
@@ -88,10 +94,10 @@ class ProgramBaseline(Baseline):
             pairs = enumerate(zip(own, captured, strict=True))
             self.uncaptured = {i for i, pair in pairs if not self._agree(i, *pair)}
         else:
-            self.structure, self.uncaptured = spec.unflatten, set(range(len(own)))
+            self._spec, self.uncaptured = spec, set(range(len(own)))
             computed_in = narrowest(*(history.computed_in for history in self.histories))
             self.histories = [History(computed_in)] * len(own)
-        exact = _in_float64(run, own) if self.uncaptured else own
+        exact = _in_float64(run, own, self.reference[first_state:]) if self.uncaptured else own
         self.reference = [
             v if i in self.uncaptured else self.reference[i] for i, v in enumerate(exact)
         ]
@@ -175,10 +181,10 @@ class ProgramBaseline(Baseline):
         )
 
 
-def _in_float64(run: Callable[..., Any], eager: list[Any]) -> list[Any]:
+def _in_float64(run: Callable[..., Any], eager: list[Any], state: list[Any]) -> list[Any]:
     """A module whose code cannot run in float64 is its own reference."""
     try:
-        exact = tree_leaves(run(in_float64=True))
+        exact = tree_leaves(run(in_float64=True)) + state
     except Exception:
         return eager
     return exact if len(exact) == len(eager) else eager

@@ -42,7 +42,6 @@ from .measure import Metric
 from .model_cases import ModelReference
 from .named_inputs import samples_or_random
 from .output_order import name_of_leaf
-from .plain_calls import wanted_by
 from .protocols import Reference
 from .real_backend import (
     RealRunner,
@@ -128,7 +127,7 @@ def verify(
         if isinstance(model, torch.nn.Module | ExportedProgram):
             model = without_error_checks(model) if isinstance(model, ExportedProgram) else model
             given = _given_samples(model, args, kwargs, samples)
-            cases = read_cases(model, given, is_lowered, wanted_by(graph))
+            cases = read_cases(model, given, is_lowered, graph)
         else:
             reference = _reference_of(graph if _is_same(model, onnx_program) else model)
             sample = args if args is not None else kwargs

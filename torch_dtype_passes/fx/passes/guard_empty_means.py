@@ -14,10 +14,11 @@ from torch import Tensor, fx
 
 from ...compat.operators import OpOverload
 from ...compat.symbols import may_be_empty
+from ...reasons import MENDED_KEY
 from ...rules.schemas import aten, call_by_name
 from ..draft import Draft
 from ..expansion import Expander
-from ..nodes import arguments_of, values_of
+from ..nodes import annotate, arguments_of, values_of
 from ..rewriter import Rewriter
 
 
@@ -29,7 +30,8 @@ def guard_empty_means(draft: Draft) -> None:
                 _needs_a_guard, module.graph.find_nodes(op="call_function", target=op)
             ):
                 guarded = functools.partial(_guarded, op)
-                result, _ = expander.expand(rewriter, node, op, guarded, arguments_of(node))
+                result, created = expander.expand(rewriter, node, op, guarded, arguments_of(node))
+                annotate(next(new for new in created if new.target is op), MENDED_KEY, "empty")
                 rewriter.replace(node, result)
 
 
@@ -39,6 +41,8 @@ def _reduced_sizes(arguments: dict[str, Any]) -> list[Any]:
 
 
 def _needs_a_guard(node: fx.Node) -> bool:
+    if MENDED_KEY in node.meta.get("custom", {}):
+        return False
     return any(map(may_be_empty, _reduced_sizes(values_of(arguments_of(node)))))
 
 

@@ -28,7 +28,7 @@ from ...decompositions.registry import (
     decompositions_with,
 )
 from ...errors import DtypeError
-from ...reasons import REASON_KEY
+from ...reasons import GUARD_KEY, REASON_KEY
 from ...rules.lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
 from ...rules.opmath import Opmath, Selection
 from ...rules.plan import Plan, plan_call
@@ -63,7 +63,6 @@ from ..nodes import (
     values_of,
 )
 from ..rewriter import Rewriter
-from ..size_warnings import warning_about_sizes
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 _USUAL_REMEDY = "Write it with other ops or dtypes"
@@ -85,12 +84,13 @@ class Policy:
         decompositions: Mapping[OpOverload, Callable[..., Any]] | None,
         opset: int | None = None,
         for_onnx: bool = True,
+        keeps_whole: bool = False,
     ) -> "Policy":
         """From the arguments that the public functions share."""
         return cls(
             Selection(opmath),
             rules_with(rules),
-            decompositions_with(decompositions, opset, for_onnx),
+            decompositions_with(decompositions, opset, for_onnx, keeps_whole),
         )
 
 
@@ -136,6 +136,8 @@ class _Promoter:
             for subgraph in subgraphs(self.module, node):
                 _Promoter(self.draft, subgraph, self.policy, self.expander, in_module).run()
             self.rewriter.note_writes(node)
+        elif GUARD_KEY in node.meta.get("custom", ()):  # A product with one needs no opmath.
+            return
         elif op is ASSERT_METADATA:
             if node.kwargs.get("dtype") is not None:
                 node.update_kwarg("dtype", dtype_of(node.args[0]))
@@ -267,9 +269,7 @@ class _Promoter:
 
     def _decompose(self, node: fx.Node, op: OpOverload, decomposition: Decomposition) -> None:
         self.expanding.append(decomposition)
-        function: Any = functools.partial(decomposition, op)
-        if decomposition.is_custom:
-            function = warning_about_sizes()(function)
+        function = functools.partial(decomposition, op)
         try:
             result = self._expand(node, op, function, arguments_of(node))
         except NotImplementedError as error:

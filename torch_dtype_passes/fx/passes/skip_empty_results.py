@@ -1,8 +1,6 @@
 """Makes a result without elements directly, since ONNX ops often reject their empty operands.
 
-    y = group_norm(x_0_by_4, 2)     ->      y = zeros([0, 4])
-
-Precondition: the graph is functional.
+y = group_norm(x_0_by_4, 2)     ->      y = zeros([0, 4])
 """
 
 import operator
@@ -10,35 +8,50 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import fx
 
+from ...compat.symbols import expression
 from ...rules.schemas import aten
 from ..draft import Draft
+from ..nodes import mutates, op_of
 from ..rewriter import Rewriter
 
 
-def skip_empty_results(draft: Draft, translated: Collection[Any]) -> None:
-    """Any other op is refused at every size, and its recorded dtype was never put to the test."""
+def skip_empty_results(draft: Draft, translated: Collection[Any] | None = None) -> None:
+    """An op that is not ``translated`` is refused at every size, and its dtype was never tested."""
     for module in draft.modules():
-        rewriter = Rewriter(draft, module.graph)
-        empty = [
-            node
-            for node in module.graph.nodes
-            if node.all_input_nodes and _is_empty(node.meta.get("val"))
-        ]
-        for node in (
-            node for node in empty if node.target is operator.getitem or node.target in translated
-        ):
+        rewriter, has_changed = Rewriter(draft, module.graph), False
+        for node in [node for node in module.graph.nodes if _is_empty(node)]:
+            is_known = op_of(node) if translated is None else node.target in translated
+            if not (is_known or node.target is operator.getitem) or mutates(node):
+                continue
             value = node.meta["val"]
-            options = {"dtype": value.dtype, "device": value.device}
-            rewriter.replace(
-                node,
-                rewriter.insert(node, aten.zeros.default, (list(value.shape),), options, value),
-            )
-        if empty:
+            sizes = [_size(size, node, rewriter) for size in value.shape]
+            if None not in sizes and node.target is not aten.zeros.default:
+                options = {"dtype": value.dtype, "device": value.device}
+                rewriter.replace(
+                    node, rewriter.insert(node, aten.zeros.default, (sizes,), options, value)
+                )
+                has_changed = True
+        if has_changed:
             module.graph.eliminate_dead_code()
 
 
-def _is_empty(value: object) -> bool:
+def _is_empty(node: fx.Node) -> bool:
+    value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.is_complex():
         return False
-    return all(type(size) is int for size in value.shape) and 0 in value.shape
+    return any(type(size) is int and not size for size in value.shape) and bool(
+        node.all_input_nodes
+    )
+
+
+def _size(size: Any, node: fx.Node, rewriter: Rewriter) -> Any:
+    """A dynamic size is read from an input that has it. None if there is none."""
+    if type(size) is int:
+        return size
+    for source in node.graph.find_nodes(op="placeholder"):
+        for dim, other in enumerate(getattr(source.meta.get("val"), "shape", ())):
+            if expression(other) == expression(size):
+                return rewriter.insert(node, aten.sym_size.int, (source, dim), {}, other)
+    return None

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ...errors import DtypeError
 from ...reasons import ON_CPU_KEY
-from ..advice import log_avoidable_casts, log_departures, log_ops_on_the_cpu, other_way, refusal
+from ..advice import log_avoidable_casts, log_ops_on_the_cpu, other_way, refusal
 from ..backend import Backend
 from ..building import apply_rewrite, note_opset
 from ..graphs import (
@@ -69,7 +69,6 @@ class Legalize(ir.passes.InPlacePass):
             log_avoidable_casts(planner.widened, backend)
             on_cpu = (node for node in model.graph.all_nodes() if ON_CPU_KEY in node.metadata_props)
             log_ops_on_the_cpu(on_cpu, backend)
-            log_departures(model, backend)
         return ir.passes.PassResult(model, _state(model) != before)
 
 

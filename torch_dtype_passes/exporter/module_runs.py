@@ -11,12 +11,11 @@ from torch.overrides import TorchFunctionMode
 from ..compat.dispatch import in_place_of_each_op
 from ..compat.operators import OpOverload
 from ..compat.trees import tree_map
-from ..exporter.interception import original_methods
 from ..fx.execution import own_random_numbers, tensors_in
 from ..rules.schemas import bind, written_arguments
-from .runs import Widened
-from .samples import Call
+from .interception import original_methods
 
+Call = tuple[Sequence[Any], Mapping[str, Any]]
 _NARROWING = {torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float}
 
 
@@ -35,9 +34,13 @@ class _Converting(TorchFunctionMode):
         return tree_map(self._convert, func(*args, **kwargs))
 
 
-def run_module(module: torch.nn.Module, call: Call, *, in_float64: bool = False) -> Any:
-    """Its result. The parameters are copied only if they must be, since they may be large."""
-    convert = Widened(torch.float64).widened if in_float64 else None
+def run_module(
+    module: torch.nn.Module, call: Call, convert: Callable[[Any], Any] | None = None
+) -> Any:
+    """Its result. ``convert`` widens each value and dtype to float64.
+
+    The parameters are copied only if they must be, since they may be large.
+    """
     shared = {name: parameter.detach() for name, parameter in module.named_parameters()}
     with contextlib.suppress(Exception):  # If the fault is the module's own, it comes up again.
         memory = {parameter.untyped_storage() for parameter in shared.values()}

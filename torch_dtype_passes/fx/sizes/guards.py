@@ -1,0 +1,202 @@
+"""Decides which of a trace's assumptions about sizes its graph must check.
+
+    y = x * 2 if x.shape[0] > 4 else x      is traced as        y = x * 2
+
+Most assumptions come from a shortcut that gives the same answer either way, as attention's for a
+batch of one does. So each is tried at sizes that break it, and is a guard only if that goes wrong.
+"""
+
+import ast
+import dataclasses
+import itertools
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+from torch.export import ExportedProgram
+
+from ...compat.size_assumptions import (
+    Level,
+    SizeAssumption,
+    guarded_size_assumptions,
+    saved_guards,
+)
+from ...compat.trees import leaf_paths, tree_leaves
+from ..passes.resolve_autocast import resolve_autocast
+from ..program_draft import ProgramDraft
+from .axes import Axes, Sizes
+from .conditions import Condition
+from .trials import MOST_ELEMENTS, Outcome, Trials
+
+_KEY = "pkg.torch_dtype_passes.sizes"
+
+
+@dataclasses.dataclass(frozen=True)
+class SizeRecord:
+    """What is known of a captured program's sizes. It is stored with the program.
+
+    Attributes:
+        guards: The conditions without which the program is not the model.
+        of_ops: Those that its ops relied on. Whether they matter depends on what replaces the ops.
+    """
+
+    guards: Sequence[Condition] = ()
+    of_ops: Sequence[Condition] = ()
+
+    def store_in(self, program: ExportedProgram) -> None:
+        data = {
+            name: [(c.text, c.level.value, c.source) for c in group]
+            for name, group in vars(self).items()
+        }
+        meta = program.graph_module.meta
+        meta["custom"] = {**meta.get("custom", {}), _KEY: json.dumps(data)}
+
+    @staticmethod
+    def stored_in(program: ExportedProgram) -> "SizeRecord | None":
+        if (text := program.graph_module.meta.get("custom", {}).get(_KEY)) is None:
+            return None
+        data = json.loads(text)
+        guards, of_ops = (
+            [Condition(text, Level(level), source) for text, level, source in data[name]]
+            for name in ("guards", "of_ops")
+        )
+        return SizeRecord(guards, of_ops)
+
+
+def record_of_capture(
+    program: ExportedProgram,
+    axes: Axes,
+    assumptions: Iterable[SizeAssumption],
+    run_module: Callable[[list[Any]], Any],
+) -> SizeRecord:
+    """The module itself shows which of its branches matter."""
+    conditions = list(axes.conditions(assumptions))
+    asserted = axes.conditions(guarded_size_assumptions(program))
+    conditions += (Condition(each.text) for each in (*asserted, *_ranges(program, axes)))
+    tried = [each for each in conditions if each.level is not Level.OP]
+    trials = Trials(program, axes, ProgramDraft(program), run_module)
+    guards = _needed(tried, SizeRecord((), conditions), axes, trials)
+    others = [each for each in conditions if each.level is not Level.USER]
+    return SizeRecord(guards, _distinct([*others, *_plurals(axes)]))
+
+
+def guards_for(
+    program: ExportedProgram, axes: Axes, result: ProgramDraft, added: Iterable[SizeAssumption]
+) -> list[Condition]:
+    """Those of ``result``, which passes made of the program. They ``added`` assumptions."""
+    if not axes:
+        return []
+    record = SizeRecord.stored_in(program) or _record_of_given(program, axes)
+    conditions = [*axes.conditions(added), *record.of_ops]
+    resolve_autocast(reference := ProgramDraft(program))
+    return _needed(conditions, record, axes, Trials(program, axes, result, reference))
+
+
+def _record_of_given(program: ExportedProgram, axes: Axes) -> SizeRecord:
+    """With no module to ask, every branch of the user's is a guard.
+
+    So is a range that the user declared, since a branch that it decides leaves no other sign.
+    """
+    names = [node.name for node in axes.inputs]
+    args, kwargs = program.call_spec.in_spec.unflatten(names)
+    called = program.module_call_graph[0].signature
+    call = dict(zip((called and called.forward_arg_names) or (), args, strict=False)) | kwargs
+    paths = dict(zip(map(".".join, leaf_paths(call)), tree_leaves(call), strict=True))
+    conditions = list(axes.conditions(guarded_size_assumptions(program)))
+    saved = filter(axes.can_read, saved_guards(program, paths or {name: name for name in names}))
+    conditions += (Condition(ast.unparse(ast.parse(text)), Level.UNKNOWN) for text in saved)
+
+    def is_implied(bound: Condition) -> bool:
+        broken = axes.counterexamples(bound, axes.example)
+        return all(not all(c.holds(sizes) for c in conditions) for sizes in broken)
+
+    declared = [bound for bound in _ranges(program, axes) if not is_implied(bound)]
+    guards = [*(each for each in conditions if each.level is Level.USER), *declared]
+    others = [each for each in conditions if each.level is not Level.USER]
+    return SizeRecord(_distinct(guards), [*others, *_plurals(axes)])
+
+
+def _plurals(axes: Axes) -> list[Condition]:
+    """A trace decides this without asking in some places, as in `squeeze`."""
+    return [Condition(f"{name} != 1") for name, size in axes.example.items() if size != 1]
+
+
+def _ranges(program: ExportedProgram, axes: Axes) -> Iterator[Condition]:
+    """torch gives every size a lower bound of 2, and runs the program at 0 and 1 all the same."""
+    for size, bounds in program.range_constraints.items():
+        claims = {size >= bounds.lower: Level.OP} if bounds.lower > 2 else {}
+        claims |= {size <= bounds.upper: Level.LIMIT} if math.isfinite(bounds.upper) else {}
+        claims = {sympy.Eq(size, bounds.lower): Level.OP} if bounds.is_singleton() else claims
+        yield from axes.conditions(itertools.starmap(SizeAssumption, claims.items()))
+
+
+def _distinct(conditions: Iterable[Condition]) -> list[Condition]:
+    """Of those with one text, the one that is likeliest to matter, with a source if any has one."""
+    kept: dict[str, Condition] = {}
+    for each in sorted(conditions, key=lambda c: (list(Level).index(c.level), not c.source)):
+        kept.setdefault(each.text, each)
+    return list(kept.values())
+
+
+def _needed(
+    conditions: Iterable[Condition], known: SizeRecord, axes: Axes, trials: Trials
+) -> list[Condition]:
+    """The known guards, and enough of these conditions to exclude every size that went wrong."""
+    guards, conditions = list(known.guards), _distinct(conditions)
+    if not conditions:
+        return guards
+    start = _starting_sizes(axes, [*guards, *known.of_ops, *conditions], trials)
+    found = {each: axes.counterexamples(each, start) for each in conditions}
+    # A decoder's later step breaks two at once: it has one token, and a cache that is not empty.
+    of_branches = [c[0].symbols for each, c in found.items() if c and each.level is Level.USER]
+    changes = {s: n for at in of_branches for s, n in at.items() if n != start.symbols[s]}
+    probes = [*(sizes for group in found.values() for sizes in group)]
+    probes += [axes.at({**start.symbols, **changes})] if len(changes) > 1 else []
+
+    passed: list[Sizes] = []
+    failed: list[tuple[Sizes, list[Condition], str]] = []
+    for sizes in {sizes.key: sizes for sizes in probes}.values():
+        broken = [each for each in conditions if not each.holds(sizes)]
+        if broken and all(guard.holds(sizes) for guard in guards):
+            outcome = trials.outcome(sizes, start)
+            if suspects := [each for each in broken if _is_suspect(each, outcome, trials, sizes)]:
+                failed.append((sizes, suspects, trials.culprit))
+            elif outcome is Outcome.SAME:
+                passed.append(sizes)
+    for sizes, suspects, culprit in failed:
+        if all(guard.holds(sizes) for guard in guards):
+            guard = min(suspects, key=lambda c: sum(not c.holds(right) for right in passed))
+            if not all(map(guard.holds, passed)):  # Only an axis of 0 or 1 may be at fault.
+                short = (f"{name} != {n}" for name, n in sizes.items() if n <= 1 < start[name])
+                narrower = (dataclasses.replace(guard, text=text) for text in short)
+                guard = next((c for c in narrower if all(map(c.holds, passed))), guard)
+            guards.append(dataclasses.replace(guard, source=guard.source or culprit))
+    return guards
+
+
+def _is_suspect(broken: Condition, outcome: Outcome, trials: Trials, sizes: Sizes) -> bool:
+    if outcome is Outcome.DIFFERENT:
+        return True
+    if broken.level is Level.UNKNOWN:
+        # The trial had no module. torch's own guards mostly say that some size is not 0 or 1.
+        return outcome is not Outcome.BOTH_FAIL and not trials.has_a_new_short_axis(sizes)
+    if outcome is Outcome.UNTESTED:
+        is_fixed = isinstance(broken.term, tuple) and broken.term[0] is operator.eq
+        return broken.level is Level.USER or is_fixed
+    return outcome is Outcome.REFERENCE_FAILS and broken.level is Level.USER
+
+
+def _starting_sizes(axes: Axes, conditions: Sequence[Condition], trials: Trials) -> Sizes:
+    """The example's, but above 1 and cheap to run, as far as the conditions allow."""
+    start = axes.example
+    is_large = trials.elements(start) > MOST_ELEMENTS // 16
+    for position, (symbol, old) in enumerate(axes.example.symbols.items()):
+        others = (
+            range(3 + position, min(old, 200) if old > 1 else 9) if is_large or old <= 1 else ()
+        )
+        tried = (axes.at({**start.symbols, symbol: new}) for new in others)
+        start = next((at for at in tried if all(c.holds(at) for c in conditions)), start)
+    return start

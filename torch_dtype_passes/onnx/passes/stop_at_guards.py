@@ -1,0 +1,68 @@
+"""Turns each output that is a guard's condition into a Reshape that fails where it is false.
+
+    y = Relu(x)                         same = Reshape(x, Shape(x) + Where(holds, [0, 0], [1, 0]))
+    return y, holds             ->      return Relu(same)
+
+It copies no data, and stops an empty tensor too. A runtime's error names the node, so the node is
+named by the source line and the condition.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ..building import Builder, note_opset
+from ..graphs import READS_SHAPE, DataType, is_op
+
+
+class StopAtGuards(ir.passes.InPlacePass):
+    def __init__(self, messages: Sequence[str]) -> None:
+        """There is one message for each of the graph's last outputs, which are the conditions."""
+        super().__init__()
+        self._messages = messages
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        if not self._messages:
+            return ir.passes.PassResult(model, False)
+        note_opset(model)
+        _guard(model.graph, {text: model.graph.outputs.pop() for text in reversed(self._messages)})
+        model.graph.sort()
+        return ir.passes.PassResult(model, True)
+
+
+def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
+    return [use for use in value.uses() if not is_op(use.node, *READS_SHAPE)]
+
+
+def _guard(graph: ir.Graph, conditions: Mapping[str, ir.Value]) -> None:
+    """An input stops the graph before another op fails. If none is read, an output is guarded."""
+    anchor = next(iter(conditions.values())).producer()
+    assert anchor is not None
+    op = Builder(anchor, DataType.INT64)
+    inputs = [v for v in graph.inputs if v.shape and v.shape.is_dynamic() and 0 not in v.shape.dims]
+    if (carrier := next(filter(_readers, inputs), None)) is not None:
+        readers, guarded = _readers(carrier), _reshaped(op, carrier, conditions)
+        for node, index in readers:
+            node.replace_input_with(index, guarded)
+        return
+    carrier = graph.outputs[0]
+    row = op("Unsqueeze", carrier, [0], to_dtype=carrier.dtype)
+    row.shape = ir.Shape([1, *(carrier.shape or ())])
+    result = op("Squeeze", _reshaped(op, row, conditions), [0], to_dtype=carrier.dtype)
+    graph.outputs[0], result.shape = result, carrier.shape
+    if not carrier.is_graph_input() and not carrier.is_initializer():
+        result.name, carrier.name = carrier.name, f"{carrier.name}_unguarded"
+
+
+def _reshaped(op: Builder, value: ir.Value, conditions: Mapping[str, ir.Value]) -> ir.Value:
+    shape = value.shape
+    assert shape is not None
+    # The static axes stay as they are, and so known to a backend's shape inference.
+    grows = [int(shape.is_static() or not isinstance(size, int)) for size in shape]
+    options: dict[str, Any] = {"allowzero": 1} if op.opset >= 14 else {}
+    for message, condition in reversed(list(conditions.items())):
+        sizes = op("Add", op("Shape", value), op("Where", condition, [0] * len(grows), grows))
+        value = op("Reshape", value, sizes, to_dtype=value.dtype, **options)
+        value.shape, op.emitted[-1].name = shape, message
+    return value
