@@ -66,6 +66,7 @@ def through_stock(model, *calls, opset=None):
         lambda x: torch.linalg.solve_ex(torch.eye(3) * 2, x + 1)[0],
         lambda x: F.pixel_unshuffle(x[:0].reshape(1, 0, 1, 1), 1),
         lambda x: torch.squeeze_copy(x, 0),
+        lambda x: torch.linalg.lu_factor(torch.eye(3) + x)[0],
     ],
 )
 def test_what_its_optimizer_or_its_translations_would_change(function):
@@ -98,6 +99,9 @@ def test_dynamic_sizes(function):
         (nn.Sequential(nn.GroupNorm(1, 2), nn.ELU(inplace=True), nn.MaxPool1d(2)).bfloat16(), BF16),
         (lambda x: (x.cos(), x.sort().values, torch.einsum("bij,bkj->bik", x, x)), BF16),
         (lambda x: (x.min(), x.aminmax(dim=1), x @ x.mT), torch.int16),
+        (lambda x: F.cosine_similarity(x[0], x.transpose(0, 1), -1), BF16),
+        (lambda x: F.max_pool2d(x, 2), torch.int16),
+        (lambda x: x.heaviside(x.flip(0)), torch.bool),
         (lambda x: (-x, x.relu(), x.sum(1, dtype=x.dtype)), torch.uint8),
         (lambda x: (x.max(1).values, x.clamp(x.flip(0)), x.prod(1, dtype=x.dtype)), torch.bool),
     ],
@@ -170,6 +174,7 @@ def test_quantization_keeps_its_scale_and_range(dtype):
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: F.max_pool2d(x.long()[None], 2),
         lambda x: x[: math.trunc(x.shape[0] * 0.7)],
         lambda x: torch.view_as_real(torch.fft.fft(x).to(torch.complex128)),
         lambda x: F.max_pool2d(

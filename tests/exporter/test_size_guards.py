@@ -312,3 +312,35 @@ def test_doubling_a_dynamic_image_stays_a_resize():
         *map(torch.randn, [(1, 1, 3, 4), (1, 1, 9, 7)]),
     )
     assert "Resize" in op_types(program)
+
+
+def test_a_branch_in_a_model_that_takes_only_some_sizes():
+    def function(x):
+        return x.view(-1, 16).sum(1) * (2 if x.shape[0] > 16 else 3)
+
+    program = tdp.export(Function(function), (rows(16),), dynamic_shapes=AUTO)
+    assert right_or_stopped(program, function, (8, 16, 24)) == [24]
+
+
+def test_a_shortcut_that_branches_again_further_on():
+    def function(x):
+        return x if x.shape[0] <= 8 else x * (1 if x.shape[0] < 60 else 2)
+
+    program = tdp.export(Function(function), (rows(6),), dynamic_shapes=AUTO)
+    assert 100 in right_or_stopped(program, function, (3, 100))
+
+
+def test_axes_that_must_be_equal_are_tried_together():
+    def function(keys, values, x):
+        """With no keys it ignores the values, as a KV cache does."""
+        return x + (keys.T @ values if keys.numel() else 0)
+
+    calls = [(rows(count), rows(count), rows(2)) for count in (3, 0, 5)]
+    assert guards(check_calls(function, *calls)) == []
+
+
+def test_the_simulation_names_the_guard_too():
+    program = tdp.export(Function(branching), (rows(6),), dynamic_shapes=AUTO)
+    with pytest.raises(tdp.DtypeError, match=r"guards.py:\d+: return .* only for .* > 4"):
+        tdp.Session(program)(rows(3))
+    assert "only for" in str(tdp.verify(Function(branching), program, (rows(3),)))

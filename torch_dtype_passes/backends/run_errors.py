@@ -24,4 +24,6 @@ def explained(error: Exception, node: ir.Node | None) -> DtypeError:
             f"onnxruntime's CPU provider lacks an op of this graph, so true half rounding "
             f"cannot be simulated ({text[:300]}). Export with a decomposition for that op."
         )
+    if guard := re.search(r"Name:'(.* was traced only for .*)' Status Message", text):
+        return RunError(node, guard[1])
     return RunError(node, re.split(r"Status Message: |was false\. ", text)[-1][:300].rstrip("."))

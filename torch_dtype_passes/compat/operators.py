@@ -26,6 +26,7 @@ LEGIT_BATCH_NORM = private("torch", "ops.aten._native_batch_norm_legit.default")
 COMPLEX_FFT = private("torch", "ops.aten._fft_c2c.default")
 INVERSE_REAL_FFT = private("torch", "ops.aten._fft_c2r.default")
 REAL_FFT = private("torch", "ops.aten._fft_r2c.default")
+CHECK_ERRORS = private("torch", "ops.aten._linalg_check_errors.default")
 TO_COPY = private("torch", "ops.aten._to_copy.default")
 ITEM = private("torch", "ops.aten._local_scalar_dense.default")
 

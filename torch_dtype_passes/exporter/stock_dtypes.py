@@ -57,7 +57,7 @@ _LACKING = {
     torch.int16: _EXTREMES | _MAX_POOLS,
     torch.int8: _RANGES,
     torch.uint8: _RANGES | _names("neg negative relu"),
-    torch.bool: _RANKS | _EXTREMES | _ORDERED | _names("abs sgn sign"),
+    torch.bool: _RANKS | _EXTREMES | _ORDERED | _names("abs heaviside sgn sign"),
 }
 # How the names of other such ops begin.
 _WITHOUT_A_RULE = tuple(
@@ -101,12 +101,14 @@ def _dtype_to_widen(
     else:
         is_arithmetic = rule.work != "exact" and name not in _ELEMENTWISE
         is_lacking = is_arithmetic and not first.is_floating_point and rule.promotion != "none"
+        is_lacking &= "avg_pool" not in name
     return first if is_lacking else None
 
 
 def _widen(node: fx.Node, narrow: torch.dtype, rewriter: Rewriter) -> None:
     """Integers wrap in the cast back as they would have in the op."""
-    wide = torch.float32 if narrow.is_floating_point else torch.int32
+    takes_floats = narrow.is_floating_point or "_pool" in str(node.target)
+    wide = torch.float32 if takes_floats else torch.int32
 
     def widened(value: Any) -> Any:
         if dtype_of(value) == narrow:

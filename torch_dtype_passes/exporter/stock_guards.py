@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from ..compat.fakes import run_fake
-from ..compat.operators import is_composite
+from ..compat.operators import CHECK_ERRORS, is_composite
 from ..decompositions.factories import has_same_shape
 from ..fx.draft import Draft
 from ..fx.nodes import (
@@ -67,6 +67,8 @@ def avoid_wrong_translations(draft: Draft, opset: int) -> bool:
     guard_empty_means(draft)
     for module in draft.modules():
         rewriter = Rewriter(draft, module.graph)
+        for check in module.graph.find_nodes(op="call_function", target=CHECK_ERRORS):
+            module.graph.erase_node(check)  # No graph can raise for a singular matrix.
         for node in [node for node in module.graph.nodes if op_of(node)]:
             _quantize_as_in_eager(node, rewriter)
             drop_window_in_padding(node, rewriter, opset)
@@ -256,4 +258,5 @@ def _may_be_upcast(node: fx.Node) -> bool:
     if (functional_form(op) or op).overloadpacket in _UPCAST:
         return True
     ends_in_a_sum = RULES[op].work == "arithmetic" and is_composite(op)
-    return ends_in_a_sum and value_of(node).ndim < getattr(value_of(node.args[0]), "ndim", 0)
+    ranks = (getattr(value, "ndim", 0) for value in value_of(node.all_input_nodes))
+    return ends_in_a_sum and value_of(node).ndim < max(ranks, default=0)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 
 import torch
 from torch import fx
@@ -35,12 +36,12 @@ def _casts_a_complex_tensor(node: fx.Node) -> bool:
 
 
 def _needs_floats(node: fx.Node) -> bool:
+    if not node.args or (dtype := dtype_of(node.args[0])) not in INTEGRAL:
+        return False
     name = getattr(packet_of(node), "__name__", "")
-    return (
-        dtype_of(node) in INTEGRAL
-        and name.startswith(("conv", "geometric"))
-        and "convert" not in name
-    )
+    if "max_pool" in name:
+        return dtype not in (torch.int8, torch.uint8)
+    return bool(re.match(r"conv(?!ert)|geometric|\w*avg_pool", name))
 
 
 def _rounds_an_inexact_size(node: fx.Node) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from ...compat.operators import LEGIT_BATCH_NORM, OpOverload
+from ...decompositions.registry import is_static
 from ...rules.schemas import aten, call_by_name
 from ..draft import Draft
 from ..expansion import Expander
-from ..nodes import arguments_of
+from ..nodes import arguments_of, value_of
 from ..rewriter import Rewriter
 
 # Each with the argument that makes it write.
@@ -33,7 +34,8 @@ def declare_writes(draft: Draft) -> None:
         for op, flag in _NORMS.items():
             for node in module.graph.find_nodes(op="call_function", target=op):
                 arguments = arguments_of(node)
-                if arguments[flag] and (arguments["running_mean"] or arguments["running_var"]):
+                writes = arguments[flag] and (arguments["running_mean"] or arguments["running_var"])
+                if writes and not is_static(value_of(arguments["input"]).numel(), 0):
                     rewriter, update = Rewriter(draft, module.graph), functools.partial(_update, op)
                     result, _ = Expander().expand(rewriter, node, op, update, arguments)
                     rewriter.replace(node, result)

@@ -26,6 +26,7 @@ from .conditions import Condition, evaluated, leaves, parsed
 
 _USUAL_SIZES = (*range(10), *(2**power + 1 for power in range(4, 21)))
 _SIZES_FOR_A_BRANCH = range(1100)  # Such as `n * 4 != 400`, which fails at one size only.
+_FEW = 4  # More inputs of one size are parts of one thing, which no op compares but to check.
 
 
 class Sizes(dict[str, int]):
@@ -123,12 +124,17 @@ class Axes:
             return False
         return bool(names) and names <= self._sizes.keys() and Condition(text).holds(self.example)
 
-    def counterexamples(self, condition: Condition, start: Sizes) -> list[Sizes]:
-        """A few sizes near ``start`` at which the condition is false."""
+    def counterexamples(
+        self, condition: Condition, start: Sizes, others: Sequence[Condition] = ()
+    ) -> list[Sizes]:
+        """A few sizes near ``start`` at which the condition is false.
+
+        For a branch, one breaks few of the ``others``, since the model may refuse the rest.
+        """
         terms = set(leaves(condition.term))
         names = [name for name in self._sizes if name in terms]
         used = {leaf for name in names for leaf in leaves(self._formulas[name])}
-        groups = [[symbol] for symbol in start.symbols if symbol.name in used]
+        symbols = [symbol for symbol in start.symbols if symbol.name in used]
         is_branch = condition.level in (Level.USER, Level.UNKNOWN)
         numbers = {int(term) for term in terms if not isinstance(term, str) and 0 < term < 2**24}
 
@@ -142,22 +148,37 @@ class Axes:
                 for n, at in tried.items()
                 if min(n, *at.values()) >= 0 and not condition.holds(at)
             )
-            nearest = sorted(false, key=lambda n: (not n, abs(n - old)))[: 1 + 2 * is_branch]
-            smallest = [n for n in false if n or is_branch][: 1 + 2 * is_branch]
-            return [tried[n] for n in dict.fromkeys(nearest + smallest)]
+            nearest, count = sorted(false, key=lambda n: (not n, abs(n - old))), 1 + 2 * is_branch
+            chosen = [*nearest[:count], *[n for n in false if n or is_branch][:count]]
+            if is_branch and false:
+                chosen += [
+                    min(nearest[:65], key=lambda n: sum(not c.holds(tried[n]) for c in others))
+                ]
+            return [tried[n] for n in dict.fromkeys(chosen)]
 
-        found = [sizes for group in groups for sizes in changing(group)]
-        if not found and len(groups) > 1:
-            found = changing([symbol for (symbol,) in groups])
-        # Axes that must be equal, as two inputs' batches, can each have a symbol of their own.
-        for old in {start.symbols[symbol] for (symbol,) in groups}:
-            twins = [symbol for symbol, size in start.symbols.items() if size == old]
-            found += changing(twins) if len(twins) > 1 else []
+        # Axes that must be equal, as those of a KV cache, can each have a symbol of their own.
+        found, twins = [], {symbol: self._twins(symbol, start) for symbol in symbols}
+        for group in dict.fromkeys(group for groups in twins.values() for group in groups):
+            found += changing(group)
+        for symbol, (closest, _) in twins.items() if not found else ():
+            is_worth_it = len(closest) <= _FEW or condition.level is Level.USER
+            found += changing([symbol]) if len(closest) > 1 and is_worth_it else []
+        if not found and len(symbols) > 1:
+            found = changing(symbols)
         if not found and is_branch:  # It may compare axes that have one symbol because of it.
             found = [Sizes(start | {name: start[name] + 1}) for name in names]
             for sizes in found:
                 sizes.symbols = {}
         return [sizes for sizes in found if not condition.holds(sizes)]
+
+    def _twins(self, symbol: Any, sizes: Sizes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The symbols of its size that stand for the same axis of other inputs, and all of them."""
+
+        def axis(other: Any) -> str:
+            return str(self._by_axis.get(other, other)).rpartition(".")[2]
+
+        equal = tuple(s for s, size in sizes.symbols.items() if size == sizes.symbols[symbol])
+        return tuple(other for other in equal if axis(other) == axis(symbol)), equal
 
 
 def _renamed(text: str, by_axis: Mapping[Any, Any]) -> str:

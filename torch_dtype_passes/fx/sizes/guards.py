@@ -31,6 +31,7 @@ from .axes import Axes, Sizes
 from .conditions import Condition
 from .trials import MOST_ELEMENTS, Outcome, Trials
 
+_CHEAP = MOST_ELEMENTS // 16
 _KEY = "pkg.torch_dtype_passes.sizes"
 
 
@@ -148,17 +149,11 @@ def _needed(
     guards, conditions = list(known.guards), _distinct(conditions)
     if not conditions:
         return guards
-    start = _starting_sizes(axes, [*guards, *known.of_ops, *conditions], trials)
-    found = {each: axes.counterexamples(each, start) for each in conditions}
-    # A decoder's later step breaks two at once: it has one token, and a cache that is not empty.
-    of_branches = [c[0].symbols for each, c in found.items() if c and each.level is Level.USER]
-    changes = {s: n for at in of_branches for s, n in at.items() if n != start.symbols[s]}
-    probes = [*(sizes for group in found.values() for sizes in group)]
-    probes += [axes.at({**start.symbols, **changes})] if len(changes) > 1 else []
-
+    every = _distinct([*guards, *known.of_ops, *conditions])
+    start = _starting_sizes(axes, every, trials)
     passed: list[Sizes] = []
     failed: list[tuple[Sizes, list[Condition], str]] = []
-    for sizes in {sizes.key: sizes for sizes in probes}.values():
+    for sizes in {s.key: s for s in _probes(conditions, every, start, axes, trials)}.values():
         broken = [each for each in conditions if not each.holds(sizes)]
         if broken and all(guard.holds(sizes) for guard in guards):
             outcome = trials.outcome(sizes, start)
@@ -166,7 +161,8 @@ def _needed(
                 failed.append((sizes, suspects, trials.culprit))
             elif outcome is Outcome.SAME:
                 passed.append(sizes)
-    for sizes, suspects, culprit in failed:
+    # An empty input breaks many conditions at once, and a guard for another size may cover it.
+    for sizes, suspects, culprit in sorted(failed, key=lambda trial: 0 in trial[0].values()):
         if all(guard.holds(sizes) for guard in guards):
             guard = min(suspects, key=lambda c: sum(not c.holds(right) for right in passed))
             if not all(map(guard.holds, passed)):  # Only an axis of 0 or 1 may be at fault.
@@ -175,6 +171,29 @@ def _needed(
                 guard = next((c for c in narrower if all(map(c.holds, passed))), guard)
             guards.append(dataclasses.replace(guard, source=guard.source or culprit))
     return guards
+
+
+def _probes(
+    conditions: Sequence[Condition],
+    every: Sequence[Condition],
+    start: Sizes,
+    axes: Axes,
+    trials: Trials,
+) -> Iterator[Sizes]:
+    """The sizes at which to try the conditions."""
+    changes: dict[Any, int] = {}
+    for condition in conditions:
+        yield from (found := axes.counterexamples(condition, start, every))
+        if found and condition.level is Level.USER:
+            changed = {s: n for s, n in found[0].symbols.items() if n != start.symbols[s]}
+            changes |= changed
+            # The way that the trace did not take may branch again further on.
+            for factor in (2, 8, 32):
+                far = axes.at({**start.symbols, **{s: n * factor for s, n in changed.items()}})
+                if not condition.holds(far) and trials.elements(far) < _CHEAP and far != start:
+                    yield far
+    # A decoder's later step breaks two at once: it has one token, and a cache that is not empty.
+    yield axes.at({**start.symbols, **changes})
 
 
 def _is_suspect(broken: Condition, outcome: Outcome, trials: Trials, sizes: Sizes) -> bool:
@@ -191,12 +210,11 @@ def _is_suspect(broken: Condition, outcome: Outcome, trials: Trials, sizes: Size
 
 def _starting_sizes(axes: Axes, conditions: Sequence[Condition], trials: Trials) -> Sizes:
     """The example's, but above 1 and cheap to run, as far as the conditions allow."""
-    start = axes.example
-    is_large = trials.elements(start) > MOST_ELEMENTS // 16
-    for position, (symbol, old) in enumerate(axes.example.symbols.items()):
-        others = (
-            range(3 + position, min(old, 200) if old > 1 else 9) if is_large or old <= 1 else ()
-        )
-        tried = (axes.at({**start.symbols, symbol: new}) for new in others)
+    start, is_large = axes.example, trials.elements(axes.example) > _CHEAP
+    # Axes of one size move together, since the model may need them equal.
+    for position, old in enumerate(sorted(set(axes.example.symbols.values()))):
+        twins = [symbol for symbol, size in axes.example.symbols.items() if size == old]
+        others = range(3 + position, 9 if old <= 1 else min(old, 200) * is_large)
+        tried = (axes.at({**start.symbols, **dict.fromkeys(twins, new)}) for new in others)
         start = next((at for at in tried if all(c.holds(at) for c in conditions)), start)
-    return start
+    return start if start == axes.example or trials.can_run(start) else axes.example

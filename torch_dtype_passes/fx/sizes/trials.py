@@ -49,7 +49,7 @@ class Trials:
     ) -> None:
         self._axes, self._draft, self._reference = axes, draft, reference
         self._program = program
-        self._controls: dict[bool, tuple[Outcome, float]] = {}
+        self._controls: dict[Any, tuple[Outcome, float]] = {}
         self.culprit = ""  # The source line of the op at which the last trial went wrong.
 
     def elements(self, sizes: Sizes) -> int:
@@ -72,7 +72,9 @@ class Trials:
     def _shapes(self) -> dict[tuple[Any, ...], int]:
         calls = (node for node in all_nodes(self._draft.root) if node.op == "call_function")
         values = (n.meta["val"] for n in calls if dtype_of(n))
-        return collections.Counter(tuple(map(expression, value.shape)) for value in values)
+        shapes = (tuple(map(expression, value.shape)) for value in values)
+        # The static ones are mostly weights, which are in memory anyway.
+        return collections.Counter(s for s in shapes if any(type(size) is not int for size in s))
 
     @functools.cached_property
     def _has_data(self) -> bool:
@@ -106,10 +108,14 @@ class Trials:
                 return Outcome.DIFFERENT
         return outcome if is_real or outcome is not Outcome.SAME else Outcome.UNTESTED
 
+    def can_run(self, sizes: Sizes) -> bool:
+        is_real = self._has_data and self.elements(sizes) <= MOST_ELEMENTS
+        return not is_real or self._control(sizes, is_real)[0] is Outcome.SAME
+
     def _control(self, sizes: Sizes, is_real: bool) -> tuple[Outcome, float]:
-        if is_real not in self._controls:
-            self._controls[is_real] = self._compare(sizes, is_real)
-        return self._controls[is_real]
+        if (key := (sizes.key, is_real)) not in self._controls:
+            self._controls[key] = self._compare(sizes, is_real)
+        return self._controls[key]
 
     def _compare(
         self, sizes: Sizes, is_real: bool, zero_indices: bool = False
@@ -243,9 +249,8 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int], seed: int) -> torch.Ten
             tensor = tensor.index_select(dim, torch.arange(new, device=tensor.device) * old // new)
     if tensor.dtype not in FLOATS:
         return tensor.clone()
-    noise = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(
-        tensor
-    )
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.rand(shape, generator=generator, device="cpu").to(tensor)
     return torch.where(tensor.any(), tensor * (1 - noise / 2), noise)
 
 
