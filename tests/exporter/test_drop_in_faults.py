@@ -175,6 +175,7 @@ def test_quantization_keeps_its_scale_and_range(dtype):
     "function",
     [
         lambda x: F.max_pool2d(x.long()[None], 2),
+        lambda x: x.sum().argwhere(),
         lambda x: x[: math.trunc(x.shape[0] * 0.7)],
         lambda x: torch.view_as_real(torch.fft.fft(x).to(torch.complex128)),
         lambda x: F.max_pool2d(
@@ -188,3 +189,9 @@ def test_the_rest_names_export(function):
         tdp.DtypeError, match=r"plain torch.onnx.export .* Use torch_dtype_passes.export"
     ):
         tdp.promote_types(program)
+
+
+@pytest.mark.parametrize("loss", [F.nll_loss, F.cross_entropy])
+def test_a_loss_for_each_row_of_a_dynamic_batch(loss):
+    calls = [(torch.randn(n, 3), torch.arange(n) % 3, torch.rand(3)) for n in (4, 1, 7)]
+    through_stock(lambda *args: loss(*args, reduction="none", ignore_index=1), *calls)

@@ -344,3 +344,43 @@ def test_the_simulation_names_the_guard_too():
     with pytest.raises(tdp.DtypeError, match=r"guards.py:\d+: return .* only for .* > 4"):
         tdp.Session(program)(rows(3))
     assert "only for" in str(tdp.verify(Function(branching), program, (rows(3),)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.chunk(3), lambda x: x.split(2), torch.unbind_copy]
+)
+def test_a_split_into_fewer_parts_stops(function):
+    program = tdp.export(Function(function), (rows(6),), dynamic_shapes=AUTO)
+    assert right_or_stopped(program, function, (1, 2, 6)) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, index: x[index % len(x)], lambda x, index: x.take_along_dim(index[:, None], 0)],
+)
+def test_a_size_that_shows_only_on_other_data(function):
+    shapes = (({0: Dim.AUTO}, None),)
+    program = tdp.export(Function(function), (rows(5), torch.tensor([0, 1])), dynamic_shapes=shapes)
+    with pytest.raises(Exception, match=r"only for args_0.shape\[0\] == 5"):
+        program(rows(9), torch.tensor([0, 7]))
+
+
+def test_an_empty_example():
+    check_calls(lambda x: torch.bucketize(x, torch.arange(3.0)), rows(0), rows(4))
+
+
+@pytest.mark.parametrize("route", [tdp.export, drop_in])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_size_that_the_users_capture_fixed_is_static(route, is_saved, tmp_path):
+    program = exported(by_length, rows(6), dynamic_shapes=AUTO)
+    program = route(through_a_file(program, tmp_path) if is_saved else program)
+    assert list(program.model.graph.inputs[0].shape) == [6, 2]
+
+
+@pytest.mark.parametrize("route", [tdp.export, drop_in])
+def test_several_guards(route):
+    def function(x):
+        return by_parity(branching(x))
+
+    program = route(exported(function, rows(6), dynamic_shapes=AUTO))
+    assert right_or_stopped(program, function, (2, 4, 6, 7, 8), "Reshape") == [2, 4, 7]

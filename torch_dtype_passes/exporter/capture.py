@@ -98,12 +98,14 @@ def _flat(module: torch.nn.Module, program: ExportedProgram) -> Callable[[list[A
 def _without_shortcuts_for_one(
     module: torch.nn.Module, program: ExportedProgram, shapes: Any
 ) -> ExportedProgram:
-    """If the trace needs a size to be 0 or 1, a trace at size 2 may hold at every size."""
+    """If a size is 0, or the trace needs one to be 1, a trace at size 2 may hold at every size."""
     if not (record := SizeRecord.stored_in(program)):
         return program
     axes = Axes(program)
     grown = axes.at({symbol: max(size, 2) for symbol, size in axes.example.symbols.items()})
-    if all(condition.holds(grown) for condition in (*record.guards, *record.of_ops)):
+    if all(axes.example.values()) and all(
+        condition.holds(grown) for condition in (*record.guards, *record.of_ops)
+    ):
         return program
     args, kwargs = program.call_spec.in_spec.unflatten(inputs_at(program, axes, grown))
     try:

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,6 +21,7 @@ from ..fx.nodes import (
     value_of,
 )
 from ..rules.lattice import INTEGRAL
+from ..rules.schemas import aten
 
 _ROUNDINGS = {math.floor, math.ceil, math.trunc, torch.sym_int, round}
 
@@ -44,8 +46,20 @@ def _needs_floats(node: fx.Node) -> bool:
     return bool(re.match(r"conv(?!ert)|geometric|\w*avg_pool", name))
 
 
+def _finds_in_a_scalar(node: fx.Node) -> bool:
+    return packet_of(node) in (aten.nonzero, aten.argwhere) and not value_of(node.args[0]).ndim
+
+
 def _rounds_an_inexact_size(node: fx.Node) -> bool:
-    return node.target in _ROUNDINGS and not _is_exact_in_float32(node.args[0])
+    if node.target not in _ROUNDINGS or _is_exact_in_float32(node.args[0]):
+        return False
+    product: Any = node.args[0]
+    factors = [factor for factor in getattr(product, "args", ()) if isinstance(factor, float)]
+    if len(factors) != 1 or product.target is not operator.mul or node.target in (math.ceil, round):
+        return True
+    sizes = torch.arange(2**16, device="cpu")
+    single, double = ((sizes.to(d) * factors[0]).long() for d in (torch.float32, torch.float64))
+    return not (single.equal(double) and all(map(_is_exact_in_float32, product.all_input_nodes)))
 
 
 def _is_exact_in_float32(number: object) -> bool:
@@ -64,6 +78,7 @@ _FAULTS = {
     _fixes_a_length: "would fix the length of its output at the example's",
     _casts_a_complex_tensor: "cannot change the dtype of a complex tensor",
     _needs_floats: "would write an ONNX op that takes no integers",
+    _finds_in_a_scalar: "would give a 0-dim tensor a coordinate",
     _rounds_an_inexact_size: "would compute this size in float32, and be off by one at some sizes",
 }
 

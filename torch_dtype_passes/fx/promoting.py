@@ -11,6 +11,7 @@ from .passes.declare_writes import declare_writes
 from .passes.promote import Policy, promote
 from .passes.resolve_autocast import resolve_autocast
 from .passes.simplify_casts import simplify_casts
+from .passes.state_fixed_sizes import state_fixed_sizes
 from .program_draft import ProgramDraft
 
 
@@ -23,6 +24,7 @@ def run_passes(draft: Draft, policy: Policy) -> None:
 
 def promoted_draft(exported: ExportedProgram, policy: Policy) -> ProgramDraft:
     draft = ProgramDraft(exported)
+    state_fixed_sizes(draft)
     run_passes(draft, policy)
     return draft
 

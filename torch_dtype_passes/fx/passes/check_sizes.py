@@ -45,22 +45,24 @@ def assert_sizes(draft: ProgramDraft, guards: Sequence[Condition]) -> list[fx.No
 def fail_in_an_op(draft: ProgramDraft, guards: Sequence[Condition]) -> None:
     """Each op that can fail has its guard as its stack trace, which ONNX nodes keep."""
     graph, builder = draft.root.graph, _Builder(draft)
-    present = {node.meta.get("custom", {}).get(GUARD_KEY) for node in graph.nodes}
-    for guard in (guard for guard in guards if str(guard) not in present):
-        try:
-            count = builder.build((operator.add, 1, _violation(guard.term)))
-            if (
-                not isinstance(value_of(count), torch.SymInt)
-                or expression(value_of(count)).is_number
-            ):
-                raise NotImplementedError
-        except NotImplementedError:
+    present = {node.meta.get("custom", {}).get(GUARD_KEY) for node in graph.nodes} if guards else ()
+    if not (missing := [guard for guard in guards if str(guard) not in present]):
+        return
+    # An input stops the graph early. One that is only measured or written to will not do.
+    inputs = [node for node, spec in draft.inputs.items() if not spec.target]
+    inputs = [node for node in inputs if node not in draft.written and any(map(_reads, node.users))]
+    output = graph.output_node()
+    carrier = next(n for n in (*inputs, *output.all_input_nodes) if dtype_of(n) in ARITHMETIC)
+    before = builder.first if carrier in inputs else output
+    for guard in missing:
+        count = builder.build((operator.add, 1, _violation(guard.term)))
+        if not isinstance(size := value_of(count), torch.SymInt) or expression(size).is_number:
             raise DtypeError.at(
                 Origin("The trace", source=guard.source),
                 f"it holds only if {guard.text}, which plain torch.onnx.export cannot check",
                 "Use torch_dtype_passes.export",
-            ) from None
-        _multiply_by_one(draft, builder, count, str(guard))
+            )
+        carrier = _times_one(carrier, count, str(guard), before, builder.rewriter)
 
 
 def _violation(term: Term) -> Term:
@@ -82,33 +84,23 @@ def _violation(term: Term) -> Term:
     return torch.sym_max, (operator.add, excess, 1) if function is operator.lt else excess, 0
 
 
-def _multiply_by_one(
-    draft: ProgramDraft, builder: "_Builder", count: fx.Node, message: str
-) -> None:
-    """An input stops the graph early. One that is only measured or written to will not do."""
-    output = draft.root.graph.output_node()
-    inputs = [node for node, spec in draft.inputs.items() if not spec.target]
-    inputs = [node for node in inputs if node not in draft.written and any(map(_reads, node.users))]
-    carrier = next(n for n in (*inputs, *output.all_input_nodes) if dtype_of(n) in ARITHMETIC)
-    before = builder.first if carrier in inputs else output
-    value, insert = value_of(carrier), builder.rewriter.insert
+def _times_one(
+    x: fx.Node, count: fx.Node, message: str, before: fx.Node, rewriter: Rewriter
+) -> fx.Node:
+    value = value_of(x)
     options = {"dtype": value.dtype, "device": value.device}
+    row = run_fake(aten.new_ones.default, (value, [value_of(count)]), {})
+    ones = rewriter.insert(before, aten.ones.default, ([count],), options, row)
     scalar = fake_like(value, value.dtype, zero_dim=True)
-    ones = insert(
-        before,
-        aten.ones.default,
-        ([count],),
-        options,
-        run_fake(aten.new_ones.default, (value, [value_of(count)]), {}),
-    )
-    one = insert(before, aten.view.default, (ones, []), {}, scalar)
+    one = rewriter.insert(before, aten.view.default, (ones, []), {}, scalar)
     one.meta["stack_trace"] = message
-    annotate(one, GUARD_KEY, message)
     multiply = aten.logical_and.default if value.dtype == torch.bool else aten.mul.Tensor
-    product = insert(before, multiply, (carrier, one), {}, value)
-    annotate(product, GUARD_KEY, message)
-    for user in [user for user in carrier.users if user > product]:
-        user.replace_input_with(carrier, product)
+    product = rewriter.insert(before, multiply, (x, one), {}, value)
+    for node in (one, product):
+        annotate(node, GUARD_KEY, message)
+    for user in [user for user in x.users if user > product]:
+        user.replace_input_with(x, product)
+    return product
 
 
 def _reads(user: fx.Node) -> bool:

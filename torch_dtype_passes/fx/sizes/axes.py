@@ -125,9 +125,13 @@ class Axes:
         return bool(names) and names <= self._sizes.keys() and Condition(text).holds(self.example)
 
     def counterexamples(
-        self, condition: Condition, start: Sizes, others: Sequence[Condition] = ()
+        self,
+        condition: Condition,
+        start: Sizes,
+        guards: Sequence[Condition] = (),
+        others: Sequence[Condition] = (),
     ) -> list[Sizes]:
-        """A few sizes near ``start`` at which the condition is false.
+        """A few sizes near ``start`` at which the condition is false, and the guards hold.
 
         For a branch, one breaks few of the ``others``, since the model may refuse the rest.
         """
@@ -146,7 +150,9 @@ class Axes:
             false = sorted(
                 n
                 for n, at in tried.items()
-                if min(n, *at.values()) >= 0 and not condition.holds(at)
+                if min(n, *at.values()) >= 0
+                and not condition.holds(at)
+                and all(guard.holds(at) for guard in guards)
             )
             nearest, count = sorted(false, key=lambda n: (not n, abs(n - old))), 1 + 2 * is_branch
             chosen = [*nearest[:count], *[n for n in false if n or is_branch][:count]]

@@ -151,30 +151,65 @@ def _needed(
         return guards
     every = _distinct([*guards, *known.of_ops, *conditions])
     start = _starting_sizes(axes, every, trials)
+    tried: set[tuple[int, ...]] = set()
     passed: list[Sizes] = []
-    failed: list[tuple[Sizes, list[Condition], str]] = []
-    for sizes in {s.key: s for s in _probes(conditions, every, start, axes, trials)}.values():
-        broken = [each for each in conditions if not each.holds(sizes)]
-        if broken and all(guard.holds(sizes) for guard in guards):
+    # A new guard may exclude the sizes at which a condition was tried, and not all that break it.
+    while True:
+        failed: list[tuple[Sizes, list[Condition], str]] = []
+        for sizes in _probes(conditions, guards, every, start, axes, trials):
+            broken = [each for each in conditions if not each.holds(sizes)]
+            if sizes.key in tried or not broken or not all(g.holds(sizes) for g in guards):
+                continue
+            tried.add(sizes.key)
             outcome = trials.outcome(sizes, start)
             if suspects := [each for each in broken if _is_suspect(each, outcome, trials, sizes)]:
                 failed.append((sizes, suspects, trials.culprit))
             elif outcome is Outcome.SAME:
                 passed.append(sizes)
-    # An empty input breaks many conditions at once, and a guard for another size may cover it.
-    for sizes, suspects, culprit in sorted(failed, key=lambda trial: 0 in trial[0].values()):
-        if all(guard.holds(sizes) for guard in guards):
-            guard = min(suspects, key=lambda c: sum(not c.holds(right) for right in passed))
-            if not all(map(guard.holds, passed)):  # Only an axis of 0 or 1 may be at fault.
-                short = (f"{name} != {n}" for name, n in sizes.items() if n <= 1 < start[name])
-                narrower = (dataclasses.replace(guard, text=text) for text in short)
-                guard = next((c for c in narrower if all(map(c.holds, passed))), guard)
-            guards.append(dataclasses.replace(guard, source=guard.source or culprit))
+        if not failed:
+            return _without_implied(guards, len(known.guards), start, axes)
+        # An empty input breaks many conditions at once, and a guard for another size may cover it.
+        for sizes, suspects, culprit in sorted(failed, key=lambda trial: 0 in trial[0].values()):
+            if all(guard.holds(sizes) for guard in guards):
+                guard = _narrowest(suspects, sizes, start, passed)
+                guards.append(dataclasses.replace(guard, source=guard.source or culprit))
+
+
+def _without_implied(
+    guards: list[Condition], first: int, start: Sizes, axes: Axes
+) -> list[Condition]:
+    """From the ``first`` on, it drops each that no size breaks which the others let through."""
+    for guard in guards[first:]:
+        others = [other for other in guards if other is not guard]
+        if axes.counterexamples(guard, start) and not axes.counterexamples(guard, start, others):
+            guards = others
     return guards
+
+
+def _narrowest(
+    suspects: Sequence[Condition], wrong: Sizes, start: Sizes, passed: Sequence[Sizes]
+) -> Condition:
+    """The one that stops the fewest sizes which were right, and reads best."""
+
+    def rank(each: Condition) -> tuple[int, bool, int]:
+        return (
+            sum(not each.holds(at) for at in passed),
+            each.level is not Level.USER,
+            len(each.text),
+        )
+
+    guard = min(suspects, key=rank)
+    if all(map(guard.holds, passed)):
+        return guard
+    # Only an axis of 0 or 1 may be at fault.
+    short = (f"{name} != {size}" for name, size in wrong.items() if size <= 1 < start[name])
+    narrower = (dataclasses.replace(guard, text=text) for text in short)
+    return next((each for each in narrower if all(map(each.holds, passed))), guard)
 
 
 def _probes(
     conditions: Sequence[Condition],
+    guards: Sequence[Condition],
     every: Sequence[Condition],
     start: Sizes,
     axes: Axes,
@@ -183,7 +218,7 @@ def _probes(
     """The sizes at which to try the conditions."""
     changes: dict[Any, int] = {}
     for condition in conditions:
-        yield from (found := axes.counterexamples(condition, start, every))
+        yield from (found := axes.counterexamples(condition, start, guards, every))
         if found and condition.level is Level.USER:
             changed = {s: n for s, n in found[0].symbols.items() if n != start.symbols[s]}
             changes |= changed
@@ -199,6 +234,12 @@ def _probes(
 def _is_suspect(broken: Condition, outcome: Outcome, trials: Trials, sizes: Sizes) -> bool:
     if outcome is Outcome.DIFFERENT:
         return True
+    match broken.term:
+        # A size that became a number, as in `index % len(x)`, may show only on other data.
+        case (operator.eq, str(), int(size)) if outcome is Outcome.SAME and trials.uses_number(
+            size
+        ):
+            return True
     if broken.level is Level.UNKNOWN:
         # The trial had no module. torch's own guards mostly say that some size is not 0 or 1.
         return outcome is not Outcome.BOTH_FAIL and not trials.has_a_new_short_axis(sizes)

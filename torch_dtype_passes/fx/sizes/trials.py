@@ -22,7 +22,7 @@ from ...compat.trees import tree_leaves
 from ...rules.lattice import FLOATS
 from ...rules.schemas import aten
 from ..execution import Interpreter, own_random_numbers
-from ..nodes import all_nodes, dtype_of, origin_of
+from ..nodes import all_nodes, dtype_of, op_of, origin_of
 from ..program_draft import ProgramDraft
 from .axes import Axes, Sizes, named_sizes
 
@@ -57,6 +57,17 @@ class Trials:
         return sum(
             count * math.prod(_size_at(size, symbols) or 1 for size in shape)
             for shape, count in self._shapes.items()
+        )
+
+    def uses_number(self, size: int) -> bool:
+        """Whether the graph does arithmetic with this size, or with its last index."""
+        numbers = {number for number in (size, size - 1) if number > 1}
+        return any(
+            type(operand) in (int, float) and operand in numbers
+            for node in all_nodes(self._draft.root)
+            if (op := op_of(node))
+            and (torch.Tag.pointwise in op.tags or op is aten.scalar_tensor.default)
+            for operand in node.args
         )
 
     def has_a_new_short_axis(self, sizes: Sizes) -> bool:
@@ -189,13 +200,16 @@ class _CheckingShapes(Interpreter):
             return None
         self.node, is_view = node, node.target in (aten.view.default, aten._unsafe_view.default)
         result = aten.reshape(*args, **kwargs) if is_view else super().call(node, args, kwargs)
-        if self._checks and not self.misshapen and not self._fits(result, node.meta.get("val")):
+        recorded = node.meta.get("val")
+        if isinstance(result, list | tuple) and recorded and len(result) != len(recorded):
+            raise _OtherShape  # As from `chunk`. The model goes on, where the graph reads too far.
+        if self._checks and not self.misshapen and not self._fits(result, recorded):
             self.misshapen = node
         return result
 
     def _fits(self, result: Any, recorded: Any) -> bool:
         if isinstance(result, list | tuple) and isinstance(recorded, list | tuple):
-            return len(result) == len(recorded) and all(map(self._fits, result, recorded))
+            return all(map(self._fits, result, recorded))
         if not isinstance(result, torch.Tensor) or not isinstance(recorded, torch.Tensor):
             return True
         expected = [self._size_of(expression(size)) for size in recorded.shape]
