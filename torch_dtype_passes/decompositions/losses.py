@@ -88,7 +88,13 @@ def poisson_nll_loss(
 
 def _is_not_one_onnx_op(arguments: Any) -> bool:
     is_soft = arguments["target"].is_floating_point() or arguments.get("label_smoothing", 0) > 0
-    return is_soft or arguments["self"].ndim == 1 or may_be_empty(arguments["self"].shape[0])
+    return is_soft or arguments["self"].ndim == 1 or _has_an_awkward_batch(arguments)
+
+
+def _has_an_awkward_batch(arguments: Any) -> bool:
+    """It may be empty. Or it is dynamic and not reduced, and a retrace would record a scalar."""
+    rows = arguments["self"].shape[0]
+    return may_be_empty(rows) or (arguments.get("reduction") == 0 and type(rows) is not int)
 
 
 @corrects(aten.cross_entropy_loss, dtypes=FLOATS, when=_is_not_one_onnx_op)
@@ -100,7 +106,7 @@ def cross_entropy(
     return nll_loss(log_shares, target, weight, reduction, ignored, smoothing)
 
 
-@corrects(aten.nll_loss_nd, dtypes=FLOATS, when=lambda call: may_be_empty(call["self"].shape[0]))
+@corrects(aten.nll_loss_nd, dtypes=FLOATS, when=_has_an_awkward_batch)
 def nll_loss(
     x: Tensor,
     target: Tensor,
@@ -129,33 +135,3 @@ def nll_loss(
         else weight.gather(0, classes.reshape(-1)).view_as(classes)
     )
     return loss / torch.where(counts, shares, 0).mean()
-
-
-def _keeps_a_dynamic_batch(arguments: Any) -> bool:
-    x = arguments["self"]
-    return arguments.get("reduction") == 0 and x.ndim == 2 and type(x.shape[0]) is not int
-
-
-@corrects(
-    aten.nll_loss.default, aten.nll_loss_nd.default, dtypes=FLOATS, when=_keeps_a_dynamic_batch
-)
-def loss_of_each_row(
-    x: Tensor, target: Tensor, weight: Tensor | None, _: int, ignored: int
-) -> Tensor:
-    """torch's retrace records a scalar for it."""
-    is_ignored = target == ignored
-    classes = torch.where(is_ignored, 0, target)
-    loss = -x.gather(1, classes.unsqueeze(1)).squeeze(1)
-    return torch.where(
-        is_ignored, 0, loss if weight is None else loss * weight.index_select(0, classes)
-    )
-
-
-def _is_plain_and_keeps_a_dynamic_batch(arguments: Any) -> bool:
-    is_plain = not arguments["target"].is_floating_point() and not arguments.get("label_smoothing")
-    return is_plain and _keeps_a_dynamic_batch(arguments)
-
-
-@corrects(aten.cross_entropy_loss.default, dtypes=FLOATS, when=_is_plain_and_keeps_a_dynamic_batch)
-def cross_entropy_of_each_row(x: Tensor, *options: Any) -> Tensor:
-    return loss_of_each_row(x.log_softmax(1), *options[:4])
