@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import OLDEST_TORCH, relative_error
+from helpers import relative_error
 
 import torch_dtype_passes as tdp
 
@@ -23,9 +23,6 @@ def test_a_shortcut_for_one_row_does_not_refuse_that_sample():
     assert relative_error(program(SAMPLES[1])[0], model(SAMPLES[1])) < 3e-3
 
 
-@pytest.mark.xfail(
-    OLDEST_TORCH, raises=pytest.fail.Exception, reason="torch 2.9 records no such assertion."
-)
 def test_another_result_for_one_row_does():
     with pytest.raises(ValueError, match=r"assumed when the model was captured.*Leave that sample"):
         tdp.lower_precision(WithShortcut(2).eval(), torch.float16, SAMPLES)

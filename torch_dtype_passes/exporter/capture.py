@@ -107,8 +107,8 @@ def _without_shortcuts_for_one(
         condition.holds(grown) for condition in (*record.guards, *record.of_ops)
     ):
         return program
-    args, kwargs = program.call_spec.in_spec.unflatten(inputs_at(program, axes, grown))
     try:
+        args, kwargs = program.call_spec.in_spec.unflatten(inputs_at(program, axes, grown))
         other = _captured(module, args, kwargs, shapes)
     except Exception:  # The model may take that one size only.
         return program
