@@ -114,7 +114,8 @@ def test_what_cannot_be_proven_is_retraced_and_the_log_says_why(function, reason
     with caplog.at_level(logging.DEBUG, "torch_dtype_passes"):
         program = tdp.export(exported(function, *copies(args)))
     assert reason in caplog.text
-    assert_right(program, function(*copies(args)), args, plain=False)
+    want = function(*(written := copies(args)))
+    assert_right(program, (want, written) if "input" in reason else want, args, plain=False)
 
 
 @pytest.mark.filterwarnings("ignore:Exporting a model in training mode")
