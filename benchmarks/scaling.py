@@ -65,14 +65,16 @@ def mean_seconds(small, large):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1020)
-    nodes = parser.parse_args().nodes
+    parser.add_argument("--only", default="", help="the passes whose names begin so")
+    options = parser.parse_args()
+    nodes = options.nodes
     quiet()
     for run in passes(Chain, 30).values():  # Imports and caches, off the clock.
         run()
     rows = []
     for kind in (Chain, Wide):
         small, large = passes(kind, nodes), passes(kind, 10 * nodes)
-        for name in small:
+        for name in (name for name in small if name.startswith(options.only)):
             short, long = mean_seconds(small[name], large[name])
             rows.append((kind.__name__, name, f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}"))
             print(*rows[-1], file=sys.stderr)

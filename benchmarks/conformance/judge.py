@@ -101,7 +101,7 @@ def _conditioning(call, precise):
     ):  # Where eager has 0, one rounding of the largest value is left.
         for most, value in zip(spread, precise, strict=True):
             most += (
-                torch.finfo(torch.float64).eps * value.abs().nan_to_num(0, 0, 0).max()
+                torch.finfo(value.dtype).eps * value.abs().nan_to_num(0, 0, 0).max()
                 if value.numel()
                 else 0
             )
