@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from helpers import (
     randn,
     relative_error,
 )
+from packaging.version import Version
 from torch import nn
 from webgpu_forms import END_PADDINGS, MISREAD_CONVOLUTIONS, backward_slice, padded_at_the_end
 
@@ -77,7 +79,12 @@ def test_a_convolution_that_the_shaders_misread(process, form):
     model, x = build().eval(), torch.randn(shape)
     (got,) = on_shaders(process, tdp.export(model, (x,), target=WEBGPU), x)
     (unmended,) = on_shaders(process, tdp.export(model, (x,)), x)
-    assert relative_error(got, model(x)) < 1e-5 < relative_error(unmended, model(x))
+    assert relative_error(got, model(x)) < 1e-5
+    # The plugin reads this form rightly from 0.5. The workaround stays for the releases before.
+    is_fixed = form == "groups of six" and Version(version("onnxruntime-ep-webgpu")) >= Version(
+        "0.5"
+    )
+    assert (relative_error(unmended, model(x)) < 1e-5) == is_fixed
 
 
 @pytest.mark.parametrize("form", END_PADDINGS)
