@@ -14,9 +14,9 @@ from torch.export import ExportedProgram
 
 from ..atomic import require_writable
 from ..errors import InputError
-from ..fx.nodes import dtype_of
+from ..fx.nodes import dtype_of, user_inputs
 from ..onnx.external_weights import external_tensors
-from ..verification.samples import Call, converted_for_input, tensor_from, user_inputs
+from ..verification.samples import Call, converted_for_input, tensor_from
 
 _KNOWN_HOMES = {"grouped_mm_fallback": "transformers.integrations.moe"}
 

@@ -120,8 +120,4 @@ def _widen(node: fx.Node, narrow: torch.dtype, rewriter: Rewriter) -> None:
     assert callable(node.target)
     results = run_fake(node.target, value_of(node.args), values_of(dict(node.kwargs)))
     rewriter.retype(node, [getattr(value, "dtype", None) for value in tree_leaves(results)])
-    is_tuple = isinstance(results, list | tuple)
-    for output in list(node.users) if is_tuple else [node]:
-        dtype = wanted[output.args[1] if is_tuple else 0]  # type: ignore[index]
-        if dtype is not None and dtype != dtype_of(output):
-            rewriter.redirect(output, rewriter.new_cast(output, dtype, "target", output.next, node))
+    rewriter.cast_results(node, wanted, "target")

@@ -20,10 +20,9 @@ from ..fx.nodes import (
     packet_of,
     value_of,
 )
+from ..fx.passes.mend_sizes import ROUNDINGS
 from ..rules.lattice import INTEGRAL
 from ..rules.schemas import aten
-
-_ROUNDINGS = {math.floor, math.ceil, math.trunc, torch.sym_int, round}
 
 
 def _fixes_a_length(node: fx.Node) -> bool:
@@ -51,7 +50,7 @@ def _finds_in_a_scalar(node: fx.Node) -> bool:
 
 
 def _rounds_an_inexact_size(node: fx.Node) -> bool:
-    if node.target not in _ROUNDINGS or _is_exact_in_float32(node.args[0]):
+    if node.target not in ROUNDINGS or _is_exact_in_float32(node.args[0]):
         return False
     product: Any = node.args[0]
     factors = [factor for factor in getattr(product, "args", ()) if isinstance(factor, float)]

@@ -35,8 +35,8 @@ class Expander:
         arguments: dict[str, Any],
     ) -> fx.Graph | None:
         """The graph that `expand` would insert."""
-        key, inputs = (name, describe_call(arguments)), _nodes_in(arguments)
-        if key not in self._templates:
+        if (key := (name, describe_call(arguments))) not in self._templates:
+            inputs = _nodes_in(arguments)
             self._templates[key] = _trace(self._tracer, function, arguments, inputs, node)
         return self._templates[key]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from ..compat.operators import OpOverload
 from ..compat.trees import tree_leaves
@@ -26,6 +27,12 @@ def require_program(exported: object, function: str) -> None:
             f"{function} takes a torch.export.ExportedProgram, not {type(exported).__name__}. "
             "Call torch.export.export(model, args) first."
         )
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    specs = program.graph_signature.input_specs
+    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
 def op_of(node: fx.Node) -> OpOverload | None:

@@ -104,11 +104,17 @@ class Rewriter(Editor):
             actual = run_fake(op, value_of(node.args), values_of(dict(node.kwargs)))
             computed = tuple(getattr(value, "dtype", None) for value in _as_list(actual))
         self.retype(node, computed)
+        self.cast_results(node, wanted, plan.reason)
+
+    def cast_results(
+        self, node: fx.Node, wanted: Sequence[torch.dtype | None], reason: Reason
+    ) -> None:
+        """Gives the readers of each of the node's results that result in its wanted dtype."""
         is_tuple = isinstance(node.meta["val"], list | tuple)
         for output in list(node.users) if is_tuple else [node]:
             dtype = wanted[output.args[1] if is_tuple else 0]  # type: ignore[index]
             if dtype is not None and dtype != dtype_of(output):
-                self.redirect(output, self.new_cast(output, dtype, plan.reason, output.next, node))
+                self.redirect(output, self.new_cast(output, dtype, reason, output.next, node))
 
     def make_functional(self, node: fx.Node) -> fx.Node:
         """Turns ``x.add_(y)`` into ``x.copy_(x.add(y))``, and returns the functional node."""

@@ -13,11 +13,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ..compat.trees import leaf_paths, tree_leaves
 from ..errors import InputError
-from ..fx.nodes import dtype_of
+from ..fx.nodes import dtype_of, user_inputs
 from ..fx.program_draft import ProgramDraft
 from ..fx.rewriter import Rewriter
 from ..rules.lattice import HALVES
-from ..verification.samples import Call, as_keywords, user_inputs
+from ..verification.samples import Call, as_keywords
 
 _MAY_BE_HALF = {*HALVES, torch.float32}
 Dtypes = Sequence[torch.dtype | None]

@@ -18,7 +18,7 @@ from ..exporter.call_record import CallRecord, by_path
 from ..exporter.capture import capture
 from ..exporter.module_runs import run_module
 from ..fx.autocast import note_current_state
-from ..fx.nodes import all_nodes, dtype_of
+from ..fx.nodes import all_nodes, dtype_of, user_inputs
 from ..fx.program_draft import ProgramDraft
 from ..onnx.graphs import TO_TORCH
 from ..rules.lattice import HALVES
@@ -27,7 +27,7 @@ from .choices import Choices
 from .plain_calls import Wanted, plain_call, wanted_by
 from .program_baseline import ProgramBaseline
 from .runs import Widened
-from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample, user_inputs
+from .samples import Call, Model, arranged_for, as_keywords, misfit, read_sample
 
 _KEPT_CAPTURES = 8
 

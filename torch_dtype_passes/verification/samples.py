@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ..compat.programs import flat_inputs
 from ..compat.trees import tree_leaves, tree_map
 from ..errors import InputError
 from ..exporter.kv_caches import copy_of, holds_a_registered_cache, is_cache
-from ..fx.nodes import dtype_of
+from ..fx.nodes import dtype_of, user_inputs
 from ..rules.lattice import HALVES, name_of
 
 Model = torch.nn.Module | ExportedProgram
@@ -109,12 +107,6 @@ def misfit(model: Model, what: str, problem: str) -> InputError:
         f"The expected call is {_expected_call(model)}. Give a tensor, a tuple of arguments, "
         "a mapping of their names, or an (args, kwargs) pair."
     )
-
-
-def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    specs = program.graph_signature.input_specs
-    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
 def _readings(sample: Any) -> Iterator[Call]:

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ...rules.schemas import aten
+from ...compat.operators import CHECK_ERRORS
 from ..program_draft import ProgramDraft
 
 
@@ -22,7 +22,7 @@ def without_error_checks(program: ExportedProgram) -> ExportedProgram:
 def drop_error_checks(draft: ProgramDraft) -> None:
     graph = draft.root.graph
     effects = graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
-    if not effects or any(e.args[1] is not aten._linalg_check_errors.default for e in effects):
+    if not effects or any(e.args[1] is not CHECK_ERRORS for e in effects):
         return
     output = graph.output_node()
     results = zip(draft.output_specs, output.args[0], strict=True)

@@ -24,7 +24,7 @@ from ..draft import Draft
 from ..nodes import value_of
 from ..rewriter import Rewriter
 
-_ROUNDINGS: dict[Any, Any] = {
+ROUNDINGS: dict[Any, Any] = {
     math.floor: aten.floor.default,
     math.ceil: aten.ceil.default,
     math.trunc: aten.trunc.default,
@@ -72,7 +72,7 @@ def _with_integers(node: fx.Node, rewriter: Rewriter) -> fx.Node | None:
         # Runtimes take Pow through float64.
         return functools.reduce(functools.partial(call, operator.mul), node.all_input_nodes * count)
     is_rounded_quotient = (
-        node.target in _ROUNDINGS and getattr(node.args[0], "target", None) is operator.truediv
+        node.target in ROUNDINGS and getattr(node.args[0], "target", None) is operator.truediv
     )
     if not is_rounded_quotient and node.target is not operator.floordiv:
         return None
@@ -96,12 +96,12 @@ def _is_multiple(a: Any, b: Any) -> bool:
 
 
 def _with_doubles(node: fx.Node, rewriter: Rewriter) -> fx.Node | None:
-    op = _ROUNDINGS.get(node.target) or _COMPARISONS.get(node.target)
+    op = ROUNDINGS.get(node.target) or _COMPARISONS.get(node.target)
     if op is None or not any(isinstance(v, float | torch.SymFloat) for v in value_of(node.args)):
         return None
     numbers = [number for number in node.args if number is not None]  # `round` has no digits here.
     operands = [rewriter.scalar(number, torch.float64, "lowering", node) for number in numbers]
-    is_rounding = node.target in _ROUNDINGS
+    is_rounding = node.target in ROUNDINGS
     result = rewriter.insert(
         node, op, operands, {}, value_of(operands[0]), dtype=None if is_rounding else torch.bool
     )

@@ -1,6 +1,8 @@
 """Makes a result without elements directly, since ONNX ops often reject their empty operands.
 
-y = group_norm(x_0_by_4, 2)     ->      y = zeros([0, 4])
+    y = group_norm(x_0_by_4, 2)     ->      y = zeros([0, 4])
+
+A dynamic size of the result must be that of an input.
 """
 
 import operator

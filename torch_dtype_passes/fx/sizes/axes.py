@@ -11,7 +11,6 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ...compat.size_assumptions import (
     Level,
@@ -22,6 +21,7 @@ from ...compat.size_assumptions import (
     unified,
 )
 from ...compat.symbols import example_size, expression
+from ..nodes import user_inputs
 from .conditions import Condition, evaluated, leaves, parsed
 
 _USUAL_SIZES = (*range(10), *(2**power + 1 for power in range(4, 21)))
@@ -54,9 +54,7 @@ class Axes:
     """False if the program has no dynamic axis."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        specs = program.graph_signature.input_specs
-        pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-        self.inputs = [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+        self.inputs = user_inputs(program)
         self._sizes = {
             name: size
             for node in self.inputs

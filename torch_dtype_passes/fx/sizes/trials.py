@@ -103,7 +103,7 @@ class Trials:
 
     def outcome(self, sizes: Sizes, control: Sizes) -> Outcome:
         """``control`` is a size at which the trace holds, and shows how far the two can agree."""
-        is_real = self._has_data and self.elements(sizes) <= MOST_ELEMENTS
+        is_real = self._runs_on_data(sizes)
         if not is_real and not isinstance(self._reference, ProgramDraft):
             return Outcome.UNTESTED
         outcome, error = self._compare(sizes, is_real)
@@ -119,8 +119,11 @@ class Trials:
                 return Outcome.DIFFERENT
         return outcome if is_real or outcome is not Outcome.SAME else Outcome.UNTESTED
 
+    def _runs_on_data(self, sizes: Sizes) -> bool:
+        return self._has_data and self.elements(sizes) <= MOST_ELEMENTS
+
     def can_run(self, sizes: Sizes) -> bool:
-        is_real = self._has_data and self.elements(sizes) <= MOST_ELEMENTS
+        is_real = self._runs_on_data(sizes)
         return not is_real or self._control(sizes, is_real)[0] is Outcome.SAME
 
     def _control(self, sizes: Sizes, is_real: bool) -> tuple[Outcome, float]:
