@@ -34,7 +34,7 @@ test: $(VENV)/.ready
 
 test-webgpu: $(VENV)/.ready .vulkan/env
 	$(BIN)/pip install --quiet --editable ".[webgpu]"
-	. .vulkan/env && $(PYTEST) tests/backends/real/test_shaders.py
+	. .vulkan/env && $(PYTEST) tests/runtime/real/test_shaders.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -42,7 +42,7 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 
 test-transforms: $(VENV)/.ready
-	$(BIN)/python -m pytest -q tests/fx/passes tests/onnx/passes
+	$(BIN)/python -m pytest -q tests/fx/passes tests/onnx/passes tests/exporter/passes
 
 test-versions:
 	$(MAKE) test VENV=.venv-oldest TORCH="torch==2.9.1 torchvision"

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from .measures import quiet, show
 

@@ -13,11 +13,11 @@ import torch
 import transformers
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.feeds import fed_inputs
-from torch_dtype_passes.backends.rounding import Rounding
-from torch_dtype_passes.onnx.loading import as_model
+from torch_dtype_passes.onnx.files.load import as_model
 from torch_dtype_passes.onnx.passes.make_names_unique import MakeNamesUnique
 from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
+from torch_dtype_passes.runtime.feeds import fed_inputs
+from torch_dtype_passes.runtime.rounding import Rounding
 
 from . import models, published_files
 from .measures import quiet, relative_error, show, stock_export, timed

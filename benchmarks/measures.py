@@ -10,8 +10,8 @@ import onnx
 import onnxruntime
 import torch
 
-from torch_dtype_passes.backends.strict_runner import StrictRunner
 from torch_dtype_passes.reports.base import render_tables
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 
 def quiet():

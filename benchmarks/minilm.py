@@ -4,8 +4,8 @@ import onnx.reference
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.onnx.metadata import record_example_sizes
+from torch_dtype_passes.exporter.records import record_example_sizes
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from . import models
 from .measures import median_seconds, quiet, relative_error, show, stock_export, strict_error, timed

@@ -8,8 +8,8 @@ import onnxruntime
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.precision.capturing import captured
-from torch_dtype_passes.verification.samples import numbered
+from torch_dtype_passes.precision.sources.capture import captured
+from torch_dtype_passes.samples.calls import numbered
 
 from .measures import median_seconds, quiet, relative_error, show
 

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.onnx.graphs import constant_of, follow_with, new_constant, new_node
-from torch_dtype_passes.onnx.metadata import origin_of
+from torch_dtype_passes.onnx.graph.metadata import onnx_origin
+from torch_dtype_passes.onnx.graph.nodes import constant_of, follow_with, new_constant, new_node
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from . import models
 from .measures import quiet, relative_error, show
@@ -129,7 +129,7 @@ def planted(graph, fault, rng):
     for value in (value for node in nodes for value in node.outputs):
         if not value.is_graph_output():
             value.shape = None  # A recorded shape would give a wrong axis away.
-    return node and (copy, origin_of(node).module)
+    return node and (copy, onnx_origin(node).module)
 
 
 def outputs_of(graph, args):

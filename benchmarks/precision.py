@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from . import models
 from .measures import quiet, show, stock_export, strict_error, timed

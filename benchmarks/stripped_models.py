@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from .lowered_files import without_metadata
 from .measures import quiet, relative_error, show, stock_export

@@ -13,9 +13,9 @@ import onnx_ir as ir
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.backends.target import backend_for
+from torch_dtype_passes.runtime.real.process import BackendError, BackendProcess
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
+from torch_dtype_passes.targets.target import backend_for
 
 from . import models, precision
 from .measures import median_seconds, quiet, relative_error, show, stock_export, timed

@@ -3,7 +3,7 @@
 import collections
 
 from torch_dtype_passes.decompositions.registry import REAL, decompositions_with
-from torch_dtype_passes.rules.lattice import FLOATS, INTEGERS, name_of
+from torch_dtype_passes.rules.lattice import FLOATS, INTEGERS, dtype_name
 from torch_dtype_passes.rules.schemas import written_arguments
 from torch_dtype_passes.rules.table import EXEMPT, RULES
 
@@ -23,7 +23,7 @@ def describe(entry):
         if group <= dtypes:
             dtypes -= group
             names.append(name)
-    text = ", ".join(names + sorted(map(name_of, dtypes))) + "*" * (entry.when is not None)
+    text = ", ".join(names + sorted(map(dtype_name, dtypes))) + "*" * (entry.when is not None)
     return (
         f"{text} below opset {entry.whole_from}, and some calls from there on"
         if entry.even_then

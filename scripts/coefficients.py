@@ -8,7 +8,7 @@ import json
 
 import mpmath as mp
 
-from torch_dtype_passes.decompositions.polynomials import TABLE
+from torch_dtype_passes.decompositions.special.polynomials import TABLE
 
 ERRORS = {"float32": 2.0**-25, "float64": 2.0**-53}
 NODES = 64

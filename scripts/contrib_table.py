@@ -1,14 +1,15 @@
-"""python -m scripts.contrib_table: the schemas of onnxruntime's own ops, for `onnx/contrib.py`."""
+"""python -m scripts.contrib_table: the schemas of onnxruntime's own ops, as `contrib_ops.json`."""
 
 import json
+from pathlib import Path
 
 import onnx
 import onnxruntime
 
-from torch_dtype_passes.onnx.contrib import full_name
+from torch_dtype_passes.onnx.graph import contrib
+from torch_dtype_passes.onnx.graph.contrib import full_name
 
 from .onnxruntime_tables import DOMAINS
-from .table_files import FOLDER
 
 MARKS = {"Single": "", "Optional": "?", "Variadic": "*"}
 
@@ -39,7 +40,7 @@ def main():
     ]
     head = f'"version": "onnxruntime {onnxruntime.__version__}"'
     text = f'{{{head}, "ops": {{\n' + ",\n".join(lines) + "\n}}\n"
-    (FOLDER.parent.parent / "onnx/contrib_ops.json").write_text(text, encoding="utf-8")
+    Path(contrib.__file__).with_name("contrib_ops.json").write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

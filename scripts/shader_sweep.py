@@ -16,11 +16,11 @@ import onnx_ir as ir
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.backends.target import backend_for
-from torch_dtype_passes.onnx.contractions import PRODUCTS
+from torch_dtype_passes.onnx.graph.contractions import PRODUCTS
 from torch_dtype_passes.reports.base import render_tables
+from torch_dtype_passes.runtime.real.process import BackendError, BackendProcess
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
+from torch_dtype_passes.targets.target import backend_for
 
 from .shader_cases import CASES, VALUES
 

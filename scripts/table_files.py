@@ -1,9 +1,8 @@
-"""Writes a backend's kernels in the form that `backends/kernels.py` reads."""
+"""Writes a backend's kernels in the form that `targets/kernel_table.py` reads."""
 
 import json
-from pathlib import Path
 
-FOLDER = Path(__file__).parent.parent / "torch_dtype_passes/backends/tables"
+from torch_dtype_passes.targets.kernel_table import table_path
 
 
 def merged(kernels):
@@ -30,4 +29,4 @@ def write_table(name, version, kernels, found=None):
     facts = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in (found or {}).items())
     head = f'"version": {json.dumps(version)}' + f', "found": {{\n{facts}\n}}' * bool(found)
     text = f'{{{head}, "kernels": [\n' + ",\n".join(rows) + "\n]}\n"
-    (FOLDER / f"{name}.json").write_text(text, encoding="utf-8")
+    table_path(name).write_text(text, encoding="utf-8")

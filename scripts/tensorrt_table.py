@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from rich.progress import track
 
-from torch_dtype_passes.onnx.backend import NEWEST_OPSET
+from torch_dtype_passes.onnx.legalization.backend import NEWEST_OPSET
 
 from .table_files import write_table
 from .tensorrt_builder import VERSION, build_error, keeps_dtype

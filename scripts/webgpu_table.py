@@ -15,9 +15,9 @@ import onnxruntime_ep_webgpu as plugin
 from rich.progress import track
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.onnxruntime_webgpu import FORMS, form_of
-from torch_dtype_passes.backends.real.process import BackendError, BackendProcess
-from torch_dtype_passes.onnx.contractions import PRODUCTS
+from torch_dtype_passes.onnx.graph.contractions import PRODUCTS
+from torch_dtype_passes.runtime.real.process import BackendError, BackendProcess
+from torch_dtype_passes.targets.onnxruntime_webgpu.backend import FORMS, form_of
 
 from .onnxruntime_tables import DOMAINS, as_kernel
 from .shader_cases import CASES

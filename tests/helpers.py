@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes import cli
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 aten = torch.ops.aten
 KEY = "pkg.torch_dtype_passes.cast_reason"

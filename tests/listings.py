@@ -7,7 +7,7 @@ from helpers import KEY, exported
 from torch import fx
 
 from torch_dtype_passes.fx.program_draft import ProgramDraft
-from torch_dtype_passes.onnx.graphs import constant_of, name_of
+from torch_dtype_passes.onnx.graph.nodes import constant_of, onnx_dtype_name
 
 
 def lines(text):
@@ -68,7 +68,7 @@ def onnx_listing(graph):
             operands = ", ".join(map(show, node.inputs))
             names.update({value: f"%{len(names) + i}" for i, value in enumerate(node.outputs)})
             reason = node.metadata_props.get(KEY)
-            result = f"{names[node.outputs[0]]} {name_of(node.outputs[0].dtype)}"
+            result = f"{names[node.outputs[0]]} {onnx_dtype_name(node.outputs[0].dtype)}"
             listing.append(
                 f"{result} = {node.op_type}({operands})" + f"  # {reason}" * bool(reason)
             )

@@ -1,4 +1,5 @@
 import ast
+import collections
 import importlib.util
 import re
 import subprocess
@@ -8,27 +9,31 @@ from pathlib import Path
 import pytest
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.compat.lookup import private
 
 PACKAGE = Path(tdp.__file__).parent
+TESTS = Path(__file__).parent
 SOURCES = sorted(PACKAGE.rglob("*.py"))
-# A module may import from its own layer and from those before it.
+# A module may import from its own part and from the layers before it, but from no part beside it.
 LAYERS = [
-    "atomic backend_names errors origin precision_plan reasons",
-    "compat",
-    "rules",
-    "decompositions",
-    "fx",
-    "onnx",
-    "backends",
-    "reports",
-    "exporter",
-    "verification",
-    "precision",
-    "api",
-    "cli __main__ __init__",
+    ["atomic backend_names errors origin"],
+    ["formats", "compat"],
+    ["rules"],
+    ["metrics", "decompositions"],
+    ["fx", "onnx"],
+    ["targets"],
+    ["runtime", "exporter"],
+    ["samples", "reports"],
+    ["comparison"],
+    ["precision", "verification"],
+    ["api"],
+    ["cli __main__ __init__"],
 ]
-LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+PLACE_OF = {
+    name: (level, part)
+    for level, parts in enumerate(LAYERS)
+    for part in parts
+    for name in part.split()
+}
 
 
 def own_imports(path):
@@ -39,23 +44,56 @@ def own_imports(path):
             yield from (f"{module}.{alias.name}".split(".")[1:] for alias in node.names)
 
 
-def test_imports_point_one_way():
-    for path in SOURCES:
-        own = path.relative_to(PACKAGE).with_suffix("").parts
+@pytest.mark.parametrize("folder", sorted({path.relative_to(PACKAGE).parts[0] for path in SOURCES}))
+def test_imports_point_down(folder):
+    own = PLACE_OF[folder.removesuffix(".py")]
+    for path in (path for path in SOURCES if path.relative_to(PACKAGE).parts[0] == folder):
         for imported in own_imports(path):
-            assert LAYER_OF[imported[0]] <= LAYER_OF[own[0]], (path, imported)
-            assert not own[:2] == tuple(imported[:2]) == (own[0], "passes"), (path, imported)
+            other = PLACE_OF[imported[0]]
+            assert other == own or other[0] < own[0], (path, imported)
+            assert not path.parent.name == imported[1] == "passes" or imported[0] != folder, path
+
+
+def test_only_the_exporter_joins_the_two_wings():
+    for folder in ("targets", "runtime"):
+        imports = {i[0] for path in (PACKAGE / folder).rglob("*.py") for i in own_imports(path)}
+        assert imports.isdisjoint({"fx", "decompositions"}), folder
+    imports = {i[0] for path in (PACKAGE / "onnx").rglob("*.py") for i in own_imports(path)}
+    assert "decompositions" not in imports
 
 
 def test_the_architecture_page_lists_the_layers_in_order():
     page = (Path(__file__).parent.parent / "docs/architecture.md").read_text(encoding="utf-8")
-    folders = [names.split()[0] for names in reversed(LAYERS[1:])]
-    assert re.findall(r"^\| `(\w+)/`", page, re.MULTILINE) == folders
+    rows = re.findall(r"^\| (\d+) \| `(\w+)/`", page, re.MULTILINE)
+    folders = (path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists())
+    assert {name: int(level) for level, name in rows} == {n: PLACE_OF[n][0] for n in folders}
 
 
-def test_no_two_files_share_a_name():
-    names = [path.name for path in SOURCES if path.name != "__init__.py"]
-    assert sorted(set(names)) == sorted(names)
+def test_each_folder_has_its_tests():
+    tested = {path.parts[0] for path in (p.relative_to(TESTS) for p in TESTS.rglob("test_*.py"))}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= tested
+
+
+def test_a_public_name_means_one_thing():
+    """A decomposition and a rule's variant are named after their aten op."""
+    names = collections.Counter(
+        node.name
+        for path in SOURCES
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and not node.name.startswith("_")
+        if "decompositions" not in path.parts[-3:-1] and path.name != "variants.py"
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_hazards_and_the_search_read_only_the_view():
+    folder = PACKAGE / "precision"
+    files = [f"view/{name}" for name in ("kinds", "ops", "formulas", "groups")]
+    files += "cast_costs", "ranges", "scale_regions", "search"
+    for path in (*(folder / f"{name}.py" for name in files), *(folder / "hazards").glob("*.py")):
+        assert not re.search(r"\bfx\b|\baten\.|onnx_ir", path.read_text("utf-8")), path
+        for imported in own_imports(path):
+            assert {"fx", "onnx", "graph_view", "sources", "apply"}.isdisjoint(imported), path
 
 
 def test_private_torch_apis_are_in_one_folder():
@@ -69,20 +107,6 @@ def test_private_torch_apis_are_in_one_folder():
 def test_the_onnx_passes_know_no_backend():
     for path in (PACKAGE / "onnx").rglob("*.py"):
         assert not re.search("onnxruntime|tensorrt", path.read_text("utf-8"), re.I), path
-
-
-def test_the_analysis_reads_only_the_view():
-    folder = PACKAGE / "precision"
-    files = [f"view/{name}" for name in ("kinds", "ops", "formulas")]
-    files += "cast_costs", "ranges", "scale_regions", "search"
-    for path in (*(folder / f"{name}.py" for name in files), *(folder / "hazards").glob("*.py")):
-        assert not re.search(r"\bfx\b|\baten\b|onnx_ir", path.read_text("utf-8")), path
-        assert not any(i[0] in ("fx", "onnx") or "of_" in i[-2] for i in own_imports(path)), path
-
-
-def test_a_missing_private_api_names_the_versions():
-    with pytest.raises(ImportError, match=r"torch\._C\._gone, which torch 2\.\d+.*2\.9 to"):
-        private("torch._C", "_gone")
 
 
 def test_the_fx_passes_load_no_onnx_package_and_change_nothing_in_torch():

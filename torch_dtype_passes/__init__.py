@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api.exporting import export, legalize
-    from .api.patching import patch_torch_onnx
-    from .api.recording import record_samples
+    from .api.export import export, legalize
+    from .api.patch import patch_torch_onnx
+    from .api.record_samples import record_samples
     from .api.session import Session
-    from .api.substituting import substitute
-    from .backends.target import Target
+    from .api.substitute import substitute
     from .errors import DtypeError
-    from .exporter.drop_in import promote_types
+    from .exporter.drop_in.promote_types import promote_types
     from .fx.decomposition_table import decomposition_table
     from .fx.inference import infer_dtypes
-    from .fx.promotion_pass import PromoteTypes
-    from .precision.lowering import lower_precision
+    from .fx.promote_types import PromoteTypes
+    from .precision.lower_precision import lower_precision
     from .reports.explanation import explain
     from .rules.opmath import Opmath
     from .rules.rule import Rule
-    from .verification.verifying import verify
+    from .targets.target import Target
+    from .verification.verify import verify
 
 __all__ = [
     "DtypeError",
@@ -45,21 +45,21 @@ __all__ = [
 _HOMES = {
     "DtypeError": "errors",
     "Opmath": "rules.opmath",
-    "PromoteTypes": "fx.promotion_pass",
+    "PromoteTypes": "fx.promote_types",
     "Rule": "rules.rule",
     "Session": "api.session",
-    "Target": "backends.target",
+    "Target": "targets.target",
     "decomposition_table": "fx.decomposition_table",
     "explain": "reports.explanation",
-    "export": "api.exporting",
+    "export": "api.export",
     "infer_dtypes": "fx.inference",
-    "legalize": "api.exporting",
-    "lower_precision": "precision.lowering",
-    "patch_torch_onnx": "api.patching",
-    "promote_types": "exporter.drop_in",
-    "record_samples": "api.recording",
-    "substitute": "api.substituting",
-    "verify": "verification.verifying",
+    "legalize": "api.export",
+    "lower_precision": "precision.lower_precision",
+    "patch_torch_onnx": "api.patch",
+    "promote_types": "exporter.drop_in.promote_types",
+    "record_samples": "api.record_samples",
+    "substitute": "api.substitute",
+    "verify": "verification.verify",
 }
 
 

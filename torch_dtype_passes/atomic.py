@@ -32,7 +32,7 @@ def require_writable(destination: str | os.PathLike[str]) -> None:
 
 
 def data_paths(destination: str | os.PathLike[str]) -> list[Path]:
-    """Where the external data of a model goes: beside the file, and beside a symlink to it.
+    """Returns where the external data of a model goes: beside the file, and beside a symlink to it.
 
     Runtimes look beside the path that they were given. The data is named after the real file,
     so that two versions which one link has pointed to never share it.

@@ -11,13 +11,9 @@ TARGETS = (
 RUNNERS = ("onnxruntime-cpu", "onnxruntime-cuda", "onnxruntime-webgpu", "openvino")
 
 
-class _Unchosen(str):
-    """A target that the user did not give."""
-
-
-DEFAULT_TARGET = _Unchosen("onnx")
+DEFAULT_TARGET = "onnx"
 
 
 def target_of_runner(runner: object) -> str | None:
-    """A runner by name that is a target too implies that target."""
+    """Returns the target that a runner implies, if its name is a target's too."""
     return runner if isinstance(runner, str) and runner in TARGETS else None

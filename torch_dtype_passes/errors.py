@@ -6,9 +6,13 @@ from .origin import Origin
 class DtypeError(RuntimeError):
     """The library cannot give eager's answer. The message names the cause and a remedy."""
 
+    origin: Origin | None = None  # The op at fault, if one is.
+
     @classmethod
     def at(cls, origin: Origin, problem: str, remedy: str) -> "DtypeError":
-        return cls(f"{origin}: {problem}. {remedy}.")
+        error = cls(f"{origin}: {problem}. {remedy}.")
+        error.origin = origin
+        return error
 
 
 class InputError(ValueError):

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _FRAME = re.compile(
@@ -44,15 +45,20 @@ def is_in_torch(file: str) -> bool:
 
 @functools.cache
 def is_in_a_library(file: str) -> bool:
-    """In torch or in this package, and so not the user's to change."""
+    """Whether the file is in torch or in this package, and so is not the user's to change."""
     return is_in_torch(file) or file.startswith(os.path.dirname(__file__) + os.sep)
 
 
 def source_line(stack_trace: str | None) -> str:
-    """The innermost frame outside torch itself, as ``file:line: code``."""
+    """Returns the innermost frame outside torch itself, as ``file:line: code``."""
     frames = list(_FRAME.finditer(stack_trace or ""))
     if not frames:
         return ""
     frame = next((f for f in reversed(frames) if not is_in_torch(f["file"])), frames[-1])
     place = f"{frame['file']}:{frame['line']}"
     return f"{place}: {frame['code'].strip()}" if frame["code"] else place
+
+
+def is_in_modules(path: str, modules: Iterable[str]) -> bool:
+    """Whether the module at ``path`` is one of ``modules``, or lies inside one."""
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)

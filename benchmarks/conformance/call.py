@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_dtype_passes.exporter.capture import capture
+from torch_dtype_passes.exporter.capture.program import capture
 
 from . import cuda_autocast
 

@@ -9,9 +9,9 @@ import onnx
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.real.process import BackendProcess
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.verification.real_backend import NamedRunner, RealRunner, file_of
+from torch_dtype_passes.runtime.real.process import BackendProcess
+from torch_dtype_passes.runtime.real.runner import NamedRunner, RealRunner, file_of
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from . import routes
 from .call import FLOATS, HALVES

@@ -6,20 +6,20 @@ from unittest import mock
 import torch
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
 from torch_dtype_passes.compat.single_calls import NeedsWholeProgram
-from torch_dtype_passes.exporter import decomposing
+from torch_dtype_passes.exporter.translation import decompose
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 
 def retraced(exported, **options):
-    with mock.patch.object(decomposing, "without_retrace", side_effect=NeedsWholeProgram):
+    with mock.patch.object(decompose, "without_retrace", side_effect=NeedsWholeProgram):
         return tdp.export(exported, **options)
 
 
 def direct(exported, **options):
     """None if it needed the retrace."""
-    retrace = decomposing.onnx_exporter.retrace
-    with mock.patch.object(decomposing.onnx_exporter, "retrace", side_effect=retrace) as spy:
+    retrace = decompose.onnx_exporter.retrace
+    with mock.patch.object(decompose.onnx_exporter, "retrace", side_effect=retrace) as spy:
         program = tdp.export(exported, **options)
     return None if spy.called else program
 

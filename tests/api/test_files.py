@@ -17,8 +17,6 @@ from torch import nn
 import torch_dtype_passes as tdp
 from torch_dtype_passes import cli
 from torch_dtype_passes.origin import source_line
-from torch_dtype_passes.reports import explanation
-from torch_dtype_passes.verification import verifying
 
 MODEL, X = nn.Linear(32, 32).eval(), torch.ones(1, 32)
 
@@ -94,7 +92,7 @@ def test_a_verification_that_cannot_run_does_not_cost_the_file(tmp_path, monkeyp
         assert_runs(tmp_path / "m.onnx")
         raise ImportError("no runtime")
 
-    monkeypatch.setattr(verifying, "verify", fail)
+    monkeypatch.setattr("torch_dtype_passes.api.diagnostics.verify", fail)
     tdp.export(MODEL, (X,), tmp_path / "m.onnx", verify=True)
     assert "could not be verified: no runtime" in caplog.text
 
@@ -132,7 +130,7 @@ def test_the_command_line_owns_its_bugs(tmp_path, monkeypatch, capsys, bug):
 
     tdp.export(MODEL, (X,), tmp_path / "m.onnx")
     monkeypatch.setattr(cli, "_silence_torch", lambda: None)
-    monkeypatch.setattr(explanation, "explain", fail)
+    monkeypatch.setattr("torch_dtype_passes.cli.commands.explain", fail)
     assert cli.main(["explain", str(tmp_path / "m.onnx")]) == 3
     assert "bug in the library" in capsys.readouterr().err
 

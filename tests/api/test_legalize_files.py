@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes import cli
-from torch_dtype_passes.onnx import external_weights
+from torch_dtype_passes.onnx.files import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -62,9 +62,9 @@ def test_a_graph_of_the_torchscript_exporter(tmp_path, opset):
 
 def test_weights_too_large_for_memory_stay_in_their_file(saved, monkeypatch, tmp_path):
     path, want, args = saved
-    monkeypatch.setattr(external_weights, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(weights, "LARGEST_IN_MEMORY", 0)
     program = tdp.legalize(path, CPU)
-    assert external_weights.external_tensors(program.model)
+    assert weights.external_tensors(program.model)
     (tmp_path / "elsewhere").mkdir()
     program.save(tmp_path / "elsewhere/out.onnx", external_data=True)
     assert_right(tdp.legalize(onnx.load(tmp_path / "elsewhere/out.onnx"), CPU), want, args)

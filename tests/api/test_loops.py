@@ -8,7 +8,7 @@ from helpers import CPU, WEBGPU, parse_graph, relative_error
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends import strict_runner
+from torch_dtype_passes.runtime import strict_runner
 
 HALF = torch.float16
 SQUARES = "g (float16[N] x) => (float16[N] y, float16[N] p) { p = Mul(x, x) y = Sqrt(p) }"

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
 from torch_dtype_passes.errors import InputError
-from torch_dtype_passes.reasons import TARGET_KEY
+from torch_dtype_passes.formats.keys import TARGET_KEY
 
 MODEL, ARGS = Function(lambda x: (x * 1e5).tanh()), (half(1e-5, 2e-5),)
 

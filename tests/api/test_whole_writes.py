@@ -15,7 +15,7 @@ import torch
 from helpers import normal, on_onnxruntime, parse_graph, shell
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx import external_weights
+from torch_dtype_passes.onnx.files import weights
 
 X = normal(4, 64)
 ROWS = "g (float[N,64] x) => (float[N,64] y)"
@@ -132,7 +132,7 @@ def test_each_version_behind_a_link_keeps_its_own_weights(programs):
 
 
 def test_a_large_result_can_replace_the_source_that_it_still_reads(programs, monkeypatch):
-    monkeypatch.setattr(external_weights, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(weights, "LARGEST_IN_MEMORY", 0)
     save_source(layers(0))
     lowered = tdp.lower_precision("m.onnx", torch.float16, [{"x": X}])
     want = answer(lowered)

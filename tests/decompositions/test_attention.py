@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import torch_dtype_passes as tdp
 from benchmarks.attention_forms import Form, forms, outcome
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 
 def heads(dtype):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 DTYPES = [torch.int8, *HALVES, torch.float64]
 

@@ -21,7 +21,7 @@ from helpers import (
 )
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 F32, F64, U8, I8, I32 = torch.float32, torch.float64, torch.uint8, torch.int8, torch.int32
 NAN, INF = math.nan, math.inf

@@ -23,7 +23,7 @@ from test_aliasing import MAKERS
 from test_infer_dtypes import assert_agrees_with_export
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Opmath selector")
 

@@ -19,8 +19,8 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from benchmarks import large_files, stripped_models
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.onnx import external_weights
+from torch_dtype_passes.onnx.files import weights
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 HALF = torch.float16
 RANDOM = np.random.default_rng(0)
@@ -295,7 +295,7 @@ def test_large_weights_are_converted_as_they_are_written(tmp_path, monkeypatch):
     ir.save(
         large_files.residual_blocks(2, 64, 64), tmp_path / "m.onnx", external_data="m.onnx.data"
     )
-    monkeypatch.setattr(external_weights, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(weights, "LARGEST_IN_MEMORY", 0)
     feeds = {"x": noise(4, 64)}
     (want,) = on_onnxruntime(tmp_path / "m.onnx", **feeds)
     program = tdp.lower_precision(tmp_path / "m.onnx", HALF, [feeds])

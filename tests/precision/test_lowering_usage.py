@@ -1,8 +1,11 @@
 """`lower_precision` with the user's metric, ops, names and files."""
 
 import json
+import sys
 import weakref
 
+import onnx
+import onnxscript
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +22,7 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from benchmarks.measures import strict_error
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 HALF = torch.float16
 
@@ -102,16 +105,11 @@ cube.register_fake(torch.empty_like)
 CUBE = torch.ops.lowering_test.cube.default
 
 
-def test_the_last_check_uses_the_users_ops_or_says_that_it_cannot():
+def test_the_last_check_uses_the_users_ops():
     model, x = (
         nn.Sequential(nn.Linear(8, 8), Function(cube), nn.Linear(8, 8)).eval(),
         torch.randn(4, 8),
     )
-    with pytest.warns(UserWarning, match=r"simulation only.*cube"):
-        report = tdp.explain(tdp.lower_precision(model, HALF, [x]))
-    assert not report.lowering.was_run and "in a simulation only" in str(report)
-    assert "has no rule" in report.kept_float32["1"][0]
-
     from onnxscript import opset18 as op
 
     for options in (
@@ -124,10 +122,75 @@ def test_the_last_check_uses_the_users_ops_or_says_that_it_cannot():
         assert operand_dtypes(tdp.export(lowered, **options), "Mul") == {"FLOAT16"}
 
 
-def test_the_last_check_is_for_the_target():
+def as_a_plugin(x):
+    schema = onnx.defs.OpSchema(
+        "Cube",
+        "acme",
+        1,
+        inputs=[onnx.defs.OpSchema.FormalParameter("x", "T")],
+        outputs=[onnx.defs.OpSchema.FormalParameter("y", "T")],
+        type_constraints=[("T", ["tensor(float)", "tensor(float16)"], "")],
+    )
+    return onnxscript.values.Op(onnxscript.values.Opset("acme", 1), "Cube", schema)(x)
+
+
+@pytest.mark.parametrize("tolerance", [1e-2, 6e-4])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rules": {CUBE: tdp.Rule(("x",))}}, {"custom_translation_table": {CUBE: as_a_plugin}}],
+    ids=["no translation", "a rule", "a plugin"],
+)
+def test_an_op_that_onnxruntime_cannot_run_is_run_by_its_aten_op(options, tolerance):
+    model = nn.Sequential(nn.Linear(8, 8), Function(cube), nn.Linear(8, 8), nn.Linear(8, 8)).eval()
+    x = torch.randn(64, 8) * 2
+    lowered = tdp.lower_precision(model, HALF, [x], tolerance, **options)
+    report = tdp.explain(lowered)
+    error = ((lowered.module()(x) - model(x)).norm() / model(x).norm()).item()
+    assert report.lowering.error == pytest.approx(error, rel=0.3)
+    assert report.lowering.was_run and report.lowering.error <= tolerance
+    if "rules" not in options:
+        assert "has no rule" in report.kept_float32["1"][0]
+    elif tolerance == 1e-2:
+        assert report.kept_float32 == {}
+
+
+def test_an_aten_op_without_a_translation_keeps_its_options_and_its_results():
+    def function(x):
+        return torch.linalg.eigh(x @ x.T, UPLO="U")[0] + torch.linalg.eigh(x, UPLO="L")[0]
+
+    model, x = nn.Sequential(nn.Linear(4, 4), Function(function)).eval(), torch.randn(4, 4)
+    assert 0 < tdp.explain(tdp.lower_precision(model, HALF, [x])).lowering.error < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore:.*decides the length")
+def test_a_graph_that_the_target_refuses_has_no_tolerance_to_report():
     model, x = nn.Sequential(nn.Linear(8, 8), Function(lambda x: x[x > 0])).eval(), torch.randn(8)
-    with pytest.warns(UserWarning, match=r"simulation only.*'tensorrt-rtx'"):
+    with pytest.raises(tdp.DtypeError, match=r"'tensorrt-rtx' has no exact way to run NonZero"):
         tdp.lower_precision(model, HALF, [x], target="tensorrt-rtx")
+
+
+def test_without_onnxruntime_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ImportError, match=r"lower_precision needs onnxruntime.*\[cpu\] extra"):
+        tdp.lower_precision(nn.Linear(2, 2).eval(), HALF, [torch.ones(2)])
+
+
+def test_a_write_through_a_view_of_a_dynamic_tensor():
+    def function(x):
+        x[:, :2].mul_(2)
+        return x
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), Function(function), nn.Conv2d(8, 4, 1)).eval()
+    x, auto = torch.randn(2, 3, 10, 10), torch.export.Dim.AUTO
+    lowered = tdp.lower_precision(model, HALF, [x], dynamic_shapes=({2: auto, 3: auto},))
+    assert strict_error(tdp.export(lowered).model, (x,), model(x)) <= 1e-2
+
+
+def test_an_op_without_a_derivative_is_ranked_by_forward_runs():
+    noisy = Function(lambda x: (x + 300) - 300)
+    layers = nn.Linear(8, 8), noisy, nn.Linear(8, 8), Function(cube), nn.Linear(8, 8)
+    lowered = tdp.lower_precision(nn.Sequential(*layers).eval(), HALF, [torch.randn(64, 8)], 3e-3)
+    assert tdp.explain(lowered).kept_float32.keys() == {"1", "3"}
 
 
 class Decoder(nn.Module):

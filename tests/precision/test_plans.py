@@ -11,6 +11,7 @@ from released import write_plan
 from torch import nn
 
 import torch_dtype_passes as tdp
+from benchmarks.measures import strict_error
 from torch_dtype_passes.errors import InputError
 from torch_dtype_passes.precision import planning
 
@@ -176,3 +177,51 @@ def test_an_edited_plan_is_applied_or_refused(is_file, tmp_path):
         except (InputError, tdp.DtypeError):
             outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+class InPlace(Stream):
+    """Its ops have other ids once they are functional."""
+
+    def forward(self, x):
+        x = x.clone()
+        x += self.down(self.up(x).relu_())
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return self.head(((x + 300).add_(-300)).tanh())
+
+
+def dtypes_of(program):
+    nodes = (node for node in program.model.graph if node.op_type not in ("Cast", "Constant"))
+    return sorted((node.op_type, node.outputs[0].dtype.name) for node in nodes)
+
+
+@pytest.mark.parametrize("rescale", [False, True])
+@pytest.mark.parametrize("kind", [Stream, InPlace])
+def test_a_programs_plan_applies_to_its_export(kind, rescale, tmp_path, monkeypatch):
+    model, path = kind(), tmp_path / "plan.json"
+    lowered = lower(model, 3e-3, rescale=rescale, keep_float32=tdp.Opmath(modules=["up"]))
+    tdp.explain(lowered).plan.save(path)
+    tdp.export(model, (SAMPLES[0],), tmp_path / "m.onnx")
+    monkeypatch.setattr(planning, "Search", pytest.fail)
+    file = lower(tmp_path / "m.onnx", plan=path)
+    assert dtypes_of(file) == dtypes_of(tdp.export(lowered))
+    assert tdp.explain(file).kept_float32["up"] == ["keep_float32 selects it"]
+    assert len(tdp.explain(file).lowering.scales) == rescale
+    assert tdp.verify(model, file, SAMPLES[0]).ok
+
+
+def test_in_an_export_the_plan_keeps_an_attentions_mask_safe():
+    class Attention(nn.Linear):
+        def forward(self, x, mask):
+            q = super().forward(x)[None, None]
+            return nn.functional.scaled_dot_product_attention(q, q, q, mask)
+
+    model, x, mask = Attention(8, 8).eval(), torch.randn(4, 8), torch.zeros(4, 4)
+    plan = tdp.explain(tdp.lower_precision(model, HALF, [(x, mask)])).plan
+    file = tdp.lower_precision(tdp.export(model, (x, mask)), HALF, [(x, mask)], plan=plan)
+    padded = x, mask - 1e9 * torch.eye(4)[0, :, None]
+    assert strict_error(file.model, padded, model(*padded)) < 1e-2
+
+
+def test_a_plan_does_not_apply_to_another_programs_export(saved):
+    with pytest.raises(ValueError, match="made for another model"):
+        lower(tdp.export(InPlace(), (SAMPLES[0],)), plan=saved[1])

@@ -8,7 +8,7 @@ from helpers import Function, Overflowing, assert_same, exported, half, inside, 
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 
 def stock(model, args, **options):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.loading import as_model
+from torch_dtype_passes.onnx.files.load import as_model
 
 
 def save_all_weights_outside(model, args, path):

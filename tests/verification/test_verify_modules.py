@@ -9,9 +9,9 @@ from helpers import HALVES, Function, ints, parse_graph, randn, verdict_of
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.exporter.module_runs import run_module
-from torch_dtype_passes.verification.runs import Widened
-from torch_dtype_passes.verification.samples import Call
+from torch_dtype_passes.comparison.program.runs import WidenedMode
+from torch_dtype_passes.exporter.capture.module_runs import run_module
+from torch_dtype_passes.samples.calls import Call
 
 
 def branching(exported, otherwise):
@@ -110,7 +110,9 @@ class Restless(nn.Module):
 def test_a_run_leaves_the_module_and_its_inputs_as_they_were(in_float64):
     model, x = Restless(), torch.randn(5, 3)
     twin, given = copy.deepcopy(model), x.clone()
-    got = run_module(model, Call((x,), {}), Widened(torch.float64).widened if in_float64 else None)
+    got = run_module(
+        model, Call((x,), {}), WidenedMode(torch.float64).widened if in_float64 else None
+    )
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert (model.calls, model.total.any(), hasattr(model, "latest")) == (0, False, False)
     assert torch.equal(x, given)

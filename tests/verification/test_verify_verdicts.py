@@ -9,9 +9,9 @@ from helpers import CPU, HALVES, Function, half, inside, ints, parse_graph, rand
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.backends.target import backend_for
 from torch_dtype_passes.fx.passes import resolve_autocast
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
+from torch_dtype_passes.targets.target import backend_for
 
 CUDA = "onnxruntime-cuda"
 

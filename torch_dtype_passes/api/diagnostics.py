@@ -14,9 +14,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
-from ..backends.target import Target
 from ..compat.onnx_exporter import write_export_report
-from ..verification import verifying
+from ..targets.target import Target
+from ..verification.verify import verify
 from .example_call import ExampleCall
 
 _logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Diagnostics:
     def verify(self, model: Any, program: ONNXProgram, call: ExampleCall, target: Target) -> None:
         try:
             inputs = () if isinstance(model, ExportedProgram) else (call.args, call.kwargs or {})
-            verdict = verifying.verify(model, program, *inputs, target=target)
+            verdict = verify(model, program, *inputs, target=target)
             self._result, passed = str(verdict), verdict.ok
         except Exception as error:  # The export itself succeeded, and the caller gets it.
             self._result, passed = f"The graph could not be verified: {error}", False

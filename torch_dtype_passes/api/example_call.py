@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
 from ..exporter.call_record import CallRecord, readable_names
+from ..fx.nodes import named_arguments, user_inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class ExampleCall:
     output_names: Sequence[str] | None
 
     def completed(self, model: Any, dynamic_axes: Mapping[str, Any] | None) -> "ExampleCall":
-        """With the shorthands of ``torch.onnx.export`` written out."""
+        """Returns the call with the shorthands of ``torch.onnx.export`` written out."""
         args, kwargs, shapes = self.args, self.kwargs, self.shapes
         inputs, outputs = self.input_names, self.output_names
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
@@ -46,7 +46,7 @@ class ExampleCall:
         return ExampleCall(args, kwargs, shapes, inputs, outputs)
 
     def with_readable_names(self, captured: ExportedProgram) -> "ExampleCall":
-        """For the inputs and outputs that the user has not named."""
+        """Gives readable names to the inputs and outputs that the user has not named."""
         given = self.input_names or (), self.output_names or ()
         inputs, outputs = (
             [*own, *names[len(own) :]]
@@ -55,11 +55,7 @@ class ExampleCall:
         return dataclasses.replace(self, input_names=inputs, output_names=outputs)
 
     def name_interface(self, program: ONNXProgram, captured: ExportedProgram) -> None:
-        signature = captured.graph_signature
-        names = [
-            spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT
-        ]
-        _, kwargs = captured.call_spec.in_spec.unflatten(names)
+        _, kwargs = named_arguments(captured, (node.name for node in user_inputs(captured)))
         keywords = {name: keyword for keyword, name in kwargs.items() if isinstance(name, str)}
         record, graph = CallRecord.of_model(program.model), program.model.graph
         assert record is not None
@@ -83,7 +79,10 @@ class ExampleCall:
 
 
 def _paired(own: Sequence[str], names: Sequence[str], keywords: Collection[str]) -> list[str]:
-    """A name for each input in turn. An input given by keyword gets that name, if it is listed."""
+    """Returns a name for each input in turn.
+
+    An input given by keyword gets that name, if it is listed.
+    """
     kept = {name for name in names if name in keywords and own.count(name) == 1}
     if not kept or len(set(names)) < len(names):
         return list(names)

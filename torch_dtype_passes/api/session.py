@@ -13,18 +13,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..backends.feeds import fed_inputs, fitted, require_tensors
-from ..backends.strict_runner import StrictRunner
-from ..backends.target import Target, as_target, backend_for
 from ..errors import DtypeError, InputError
-from ..onnx.external_weights import require_weights
-from ..onnx.graphs import opset_of
-from ..onnx.loading import AnyModel, as_model
-from ..onnx.metadata import describe_node
-from ..verification.inspection import find_rejection
-from ..verification.protocols import Runner
-from ..verification.real_backend import RealRunner, RunFile, check_runner, file_of, started
-from ..verification.samples import tensor_from
+from ..onnx.files.load import AnyModel, as_model
+from ..onnx.files.weights import require_weights
+from ..onnx.graph.metadata import describe_node
+from ..onnx.graph.nodes import opset_of
+from ..runtime.feeds import Runner, checked_feeds, fed_inputs, require_tensors, tensor_from
+from ..runtime.real.runner import RealRunner, RunFile, check_runner, file_of, started
+from ..runtime.rejection import find_rejection
+from ..runtime.strict_runner import StrictRunner
+from ..targets.target import Target, as_target, backend_for
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self.close()
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        """All outputs, for tensors in the order of the inputs."""
-        return self._run(frozenset(), fitted(self._inputs, inputs))
+        """Returns all outputs, for tensors in the order of the inputs."""
+        return self._run(frozenset(), checked_feeds(self._inputs, inputs))
 
     def run(
         self,
@@ -96,7 +94,10 @@ class Session(contextlib.AbstractContextManager["Session"]):
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[np.ndarray]:
-        """The named outputs, or all. bfloat16 goes in and out as an array of ``ml_dtypes``."""
+        """Returns the named outputs, or all.
+
+        bfloat16 goes in and out as an array of ``ml_dtypes``.
+        """
         taken = [str(value.name) for value in self._inputs]
         given = [str(value.name) for value in self.model.graph.outputs]
         overridden = frozenset(input_feed) & {str(value.name) for value in self._defaults}
@@ -108,7 +109,9 @@ class Session(contextlib.AbstractContextManager["Session"]):
             raise InputError(f"The graph has no output {unknown[0]!r}. Use some of {given}.")
         inputs = [value for value in self.model.graph.inputs if value.name in input_feed]
         arrays = (input_feed[str(value.name)] for value in inputs)
-        feeds = fitted(inputs, [tensor_from(x) if isinstance(x, np.ndarray) else x for x in arrays])
+        feeds = checked_feeds(
+            inputs, [tensor_from(x) if isinstance(x, np.ndarray) else x for x in arrays]
+        )
         by_name = dict(zip(given, self._run(overridden, feeds), strict=True))
         return [_as_array(by_name[name]) for name in output_names or given]
 
@@ -128,14 +131,14 @@ class Session(contextlib.AbstractContextManager["Session"]):
         return list(map(_described, self._inputs))
 
     def get_overridable_initializers(self) -> list[ValueInfo]:
-        """The weights that are inputs too, and so may be fed to `run`."""
+        """Returns the weights that are inputs too, and so may be fed to `run`."""
         return list(map(_described, self._defaults))
 
     def get_outputs(self) -> list[ValueInfo]:
         return list(map(_described, self.model.graph.outputs))
 
     def get_providers(self) -> list[str]:
-        """Its arrays are on the CPU, wherever they were computed."""
+        """Names the CPU provider, since the arrays are on the CPU wherever they were computed."""
         return ["CPUExecutionProvider"]
 
     def get_modelmeta(self) -> Any:

@@ -22,14 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):  # A name need not fit the terminal's encoding.
             stream.reconfigure(errors="backslashreplace")
     try:
-        from . import commands, importing
+        from . import commands, user_code
 
         if not options.debug:
             _silence_torch()
-        with importing.users_modules(options.imports):
+        with user_code.users_modules(options.imports):
             # It is imported first, so that its module is among the files that the command reads.
-            options.metric = importing.metric_named(getattr(options, "metric", None))
-            return int(getattr(commands, options.command)(options))
+            options.metric = user_code.metric_named(getattr(options, "metric", None))
+            return int(getattr(commands, f"run_{options.command}")(options))
     except KeyboardInterrupt:
         return 130
     except (DtypeError, InputError, ImportError, OSError) as error:
@@ -50,7 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _silence_torch() -> None:
-    """It logs whole tracebacks for a bad file, and warns about its own internals."""
+    """Silences torch.
+
+    It logs whole tracebacks for a bad file, and warns about its own internals.
+    """
     for name in list(logging.root.manager.loggerDict):
         if name.partition(".")[0] in ("torch", "onnxscript", "onnx_ir"):
             logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..backend_names import DEFAULT_TARGET, RUNNERS, TARGETS
-from ..reasons import REASONS
+from ..formats.keys import REASONS
 
 _TRUST = (
     "A .pt2 file can run code when it is loaded, like any pickle: use only files that you trust."
@@ -104,7 +104,7 @@ def build_parser(*, as_json: bool = False) -> argparse.ArgumentParser:
 
 def _add_output(command: argparse.ArgumentParser) -> None:
     command.add_argument("-o", "--output", type=Path, required=True, metavar="ONNX")
-    command.add_argument("--target", default=DEFAULT_TARGET, choices=TARGETS)
+    command.add_argument("--target", choices=TARGETS, help=f"default: {DEFAULT_TARGET}")
     command.add_argument(
         "--allow-narrowing", action="store_true", help="if the target has no exact way to run an op"
     )

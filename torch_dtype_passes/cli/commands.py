@@ -11,21 +11,21 @@ import torch
 from torch.export import ExportedProgram
 from torch.onnx import ONNXProgram
 
-from ..api import exporting
+from ..api.export import default_target_of, export, legalize
 from ..atomic import data_paths
 from ..backend_names import DEFAULT_TARGET, target_of_runner
-from ..backends.target import Target, as_target
 from ..compat.operators import OpOverload, OpOverloadPacket
 from ..errors import InputError
-from ..onnx.loading import as_model
-from ..precision import lowering
-from ..precision_plan import PrecisionPlan
-from ..reports import explanation
+from ..formats.plan import PrecisionPlan
+from ..onnx.files.load import as_model
+from ..precision.lower_precision import lower_precision
 from ..reports.base import Report, printable
+from ..reports.explanation import explain
 from ..reports.progress import Progress
 from ..rules.opmath import Opmath
-from ..verification import verifying
-from ..verification.named_inputs import RandomSamples
+from ..samples.arrays import RandomSamples
+from ..targets.target import Target, as_target
+from ..verification.verify import verify
 from .files import (
     check_destinations,
     data_files,
@@ -36,19 +36,18 @@ from .files import (
 )
 
 
-def export(options: Namespace) -> int:
+def run_export(options: Namespace) -> int:
     check_destinations(
         [options.output, *data_paths(options.output), options.html, options.save_plan],
         [options.program, options.plan, *(options.samples or ())],
     )
-    opmath, program, base = _opmath(options), load_program(options.program), options.target
-    if base is DEFAULT_TARGET:
-        base = target_of_runner(options.runner) or exporting.default_target_of(program)
-    target = as_target(Target(str(base), allow_narrowing=options.allow_narrowing))
+    opmath, program = _opmath(options), load_program(options.program)
+    base = options.target or target_of_runner(options.runner) or default_target_of(program)
+    target = as_target(Target(base, allow_narrowing=options.allow_narrowing))
     program = _lowered(program, options, target)
     progress = Progress(True)
     progress.step("Exporting")
-    onnx_program = exporting.export(
+    onnx_program = export(
         program,
         opmath=opmath,
         target=target,
@@ -60,23 +59,21 @@ def export(options: Namespace) -> int:
     return _write(onnx_program, options, options.external_data)
 
 
-def lower(options: Namespace) -> int:
+def run_lower(options: Namespace) -> int:
     model = as_model(options.onnx, "lower")
     check_destinations(
         [options.output, *data_paths(options.output), options.html, options.save_plan],
         [options.onnx, options.plan, *(options.samples or ()), *data_files(model)],
     )
-    base = options.target
-    if base is DEFAULT_TARGET:
-        base = target_of_runner(options.runner) or base
+    base = options.target or target_of_runner(options.runner) or DEFAULT_TARGET
     dtype = options.dtype or (PrecisionPlan.load(options.plan).dtype if options.plan else "float16")
-    lowered = lowering.lower_precision(
+    lowered = lower_precision(
         model,
         torch.bfloat16 if dtype == "bfloat16" else torch.float16,
         _arrays_or_random(options.samples, options),
         keep_float32=Opmath([*map(_op_of_a_file, options.keep_op)], options.keep_module),
-        target=Target(str(base), allow_narrowing=options.allow_narrowing),
-        **_terms(options),
+        target=Target(base, allow_narrowing=options.allow_narrowing),
+        **_lowering_arguments(options),
     )
     return _write(lowered, options, options.external_data or bool(data_files(model)))
 
@@ -85,26 +82,26 @@ def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
     return map(load_arrays, paths) if paths else RandomSamples(dict(options.axis))
 
 
-def _terms(options: Namespace) -> dict[str, Any]:
-    """The arguments of `lower_precision` that a program and a file share."""
-    terms = {name: getattr(options, name) for name in ("rescale", "runner", "plan", "metric")}
-    terms["lower_io"] = options.lower_io or options.lower_io_name or options.lower_io
-    return terms | ({} if options.tolerance is None else {"tolerance": options.tolerance})
+def _lowering_arguments(options: Namespace) -> dict[str, Any]:
+    """Returns the arguments of `lower_precision` that a program and a file share."""
+    names = "tolerance", "rescale", "runner", "plan", "metric"
+    lower_io = options.lower_io or options.lower_io_name or options.lower_io
+    return {name: getattr(options, name) for name in names} | {"lower_io": lower_io}
 
 
-def legalize(options: Namespace) -> int:
+def run_legalize(options: Namespace) -> int:
     model = as_model(options.onnx, "legalize")
     check_destinations(
         [options.output, *data_paths(options.output), options.html],
         [options.onnx, *data_files(model)],
     )
-    target = Target(str(options.target), allow_narrowing=options.allow_narrowing)
+    target = Target(options.target or DEFAULT_TARGET, allow_narrowing=options.allow_narrowing)
     is_external = options.external_data or bool(data_files(model))
-    return _write(exporting.legalize(model, target), options, is_external)
+    return _write(legalize(model, target), options, is_external)
 
 
 def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -> int:
-    report = explanation.explain(onnx_program)
+    report = explain(onnx_program)
     onnx_program.save(options.output, external_data=external_data)
     if options.html:
         report.to_html(options.html)
@@ -117,11 +114,11 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     return 0
 
 
-def explain(options: Namespace) -> int:
+def run_explain(options: Namespace) -> int:
     is_program = is_archive(options.file)
     program = load_program(options.file) if is_program else as_model(options.file, "explain")
     check_destinations([options.html], [options.file, *data_files(program)])
-    report = explanation.explain(program)
+    report = explain(program)
     _show(report, options)
     forbidden = [
         f"{count} {why}" for why, count in report.by_reason.items() if why in options.fail_on
@@ -131,7 +128,7 @@ def explain(options: Namespace) -> int:
     return 1 if forbidden else 0
 
 
-def verify(options: Namespace) -> int:
+def run_verify(options: Namespace) -> int:
     paths, judged = (
         [options.inputs] if options.inputs else options.samples,
         options.onnx or options.program,
@@ -148,7 +145,7 @@ def verify(options: Namespace) -> int:
     model = reference if is_alone else as_model(judged, "verify")
     read = [options.program, judged, *(paths or ()), *data_files(reference), *data_files(model)]
     check_destinations([options.html], read)
-    verdict = verifying.verify(
+    verdict = verify(
         reference,
         judged if options.runner else model,  # A runner opens the file itself.
         samples=samples,
@@ -202,12 +199,12 @@ def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> Ex
         return program
     loaded = (load_inputs(path, program) for path in options.samples or ())
     calls = loaded if options.samples else filter(None, [program.example_inputs])
-    return lowering.lower_precision(
+    return lower_precision(
         program,
         getattr(torch, options.lower_precision),
         calls,
         keep_float32=Opmath([*map(_op, options.keep_op)], options.keep_module),
         target=target,
         opset_version=options.opset,
-        **_terms(options),
+        **_lowering_arguments(options),
     )

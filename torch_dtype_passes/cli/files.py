@@ -15,8 +15,9 @@ from torch.export import ExportedProgram
 from ..atomic import require_writable
 from ..errors import InputError
 from ..fx.nodes import dtype_of, user_inputs
-from ..onnx.external_weights import external_tensors
-from ..verification.samples import Call, converted_for_input, tensor_from
+from ..onnx.files.weights import external_tensors
+from ..runtime.feeds import tensor_from
+from ..samples.calls import Call, converted_for_input
 
 _KNOWN_HOMES = {"grouped_mm_fallback": "transformers.integrations.moe"}
 
@@ -36,7 +37,7 @@ def check_destinations(destinations: list[Path | None], sources: list[Path | Non
 
 
 def _identity(path: Path) -> object:
-    """The same for every name of one file."""
+    """Returns a key that is the same for every name of one file."""
     return (path.stat().st_dev, path.stat().st_ino) if path.is_file() else os.path.realpath(path)
 
 
@@ -46,7 +47,7 @@ def data_files(program: ExportedProgram | ir.Model) -> set[Path]:
 
 
 def is_archive(path: Path) -> bool:
-    """A .pt2 file is a zip archive, and an ONNX file is not."""
+    """Whether the file is a zip archive, as a .pt2 file is and an ONNX file is not."""
     with path.open("rb") as file:
         return file.read(2) == b"PK"
 
@@ -69,7 +70,10 @@ def load_program(path: Path) -> ExportedProgram:
 
 
 def _require_imports(path: Path) -> None:
-    """Importing a module is what registers its result classes and its custom ops."""
+    """Raises if the program needs a module that was not imported.
+
+    The import registers its result classes and its custom ops.
+    """
     with zipfile.ZipFile(path) as archive:
         programs = (name for name in archive.namelist() if re.search("models/.*json$", name))
         text = "".join(archive.read(name).decode(errors="replace") for name in programs)

@@ -19,7 +19,7 @@ def is_dynamo_graph(module: fx.GraphModule) -> bool:
 
 
 def as_aten_graph(module: fx.GraphModule) -> fx.GraphModule:
-    """The same calls as aten ops, with composite ones whole and autocast as it is now."""
+    """Retraces a Dynamo graph to aten ops, with composite ones whole and autocast as it is now."""
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     inputs = [fake_like(x, x.dtype) if isinstance(x, torch.Tensor) else x for x in examples]
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
@@ -33,7 +33,10 @@ def as_aten_graph(module: fx.GraphModule) -> fx.GraphModule:
 
 
 class _Retracer(fx.Interpreter):
-    """A tracer records the calls that enter and leave autocast, but does not make them."""
+    """Applies autocast while it retraces.
+
+    A plain tracer records the calls that enter and leave it, but does not make them.
+    """
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as self._open_regions:

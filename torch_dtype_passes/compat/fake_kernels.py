@@ -17,7 +17,7 @@ _GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 @contextlib.contextmanager
-def own_fake_kernels(fake_mode: Any) -> Iterator[None]:
+def _own_fake_kernels(fake_mode: Any) -> Iterator[None]:
     """Answers for those ops in this one fake mode. The caller holds the tracing lock."""
     if fake_mode is None or "dispatch" in vars(fake_mode):
         yield
@@ -42,7 +42,10 @@ def own_fake_kernels(fake_mode: Any) -> Iterator[None]:
 
 
 def _grouped_mm(left: Tensor, right: Tensor, *options: Any, **named: Any) -> Tensor:
-    """torch traces it in bfloat16 only, but lowering gives it other dtypes."""
+    """Gives the op's shape in any dtype.
+
+    torch traces it in bfloat16 only, but lowering gives it others.
+    """
     operands = (
         x.new_empty_strided(x.shape, x.stride(), dtype=torch.bfloat16) for x in (left, right)
     )
@@ -50,7 +53,10 @@ def _grouped_mm(left: Tensor, right: Tensor, *options: Any, **named: Any) -> Ten
 
 
 def _recurrent_layer(x: Tensor, hx: Tensor | Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    """torch runs every step. That gives the output the example's length, even for a dynamic one."""
+    """Gives the shapes without running the steps.
+
+    torch runs them, which fixes a dynamic length at the example's.
+    """
     *_, bidirectional, batch_first = options
     states = [hx] if isinstance(hx, Tensor) else hx
     steps = x.transpose(0, 1) if batch_first else x
@@ -60,18 +66,24 @@ def _recurrent_layer(x: Tensor, hx: Tensor | Sequence[Tensor], *options: Any) ->
 
 
 def whole_lstm(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """For a decomposition to call. Autograd would unroll the op before it reaches the fake mode."""
+    """Calls the LSTM from a decomposition.
+
+    Autograd would unroll the op before it reaches the fake mode.
+    """
     with private("torch._C", "_AutoDispatchBelowAutograd")():
         return tuple(torch.ops.aten.lstm.input(*args))
 
 
 def _adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    """torch asks whether the sizes stay, or divide evenly."""
+    """Gives the op's shape without a guard. torch would ask whether the sizes divide evenly."""
     return x.new_empty(*x.shape[: x.ndim - len(sizes)], *sizes)
 
 
 def even_parts(x: Tensor, count: int, dim: int = 0) -> list[Tensor]:
-    """`tensor_split`, which in torch asks how many parts get one more element."""
+    """Computes `tensor_split` without a guard.
+
+    torch would ask how many parts get one more element.
+    """
     length = x.shape[dim]
     cuts = [n * (length // count) + torch.sym_min(n, length % count) for n in range(count + 1)]
     return [torch.ops.aten.slice(x, dim, *cut) for cut in itertools.pairwise(cuts)]
@@ -88,7 +100,9 @@ _FOR_EVERY_SIZE: dict[Any, Callable[..., Any]] = {
 
 @contextlib.contextmanager
 def shapes_for_every_size(is_dynamic: bool) -> Iterator[None]:
-    """For a capture, which records these ops whole and runs their kernels only for the shapes.
+    """Replaces the kernels that would guard on a size.
+
+    A capture records these ops whole, and runs their kernels only for the shapes.
 
     torch swaps in such kernels for the LSTM and the GRU, but the dispatcher remembers earlier ones.
     """
@@ -104,3 +118,11 @@ def shapes_for_every_size(is_dynamic: bool) -> Iterator[None]:
 def _forget_kernels() -> None:
     for op in (*RECURRENT_LAYERS, *_FOR_EVERY_SIZE):
         op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def keeping_sizes_dynamic(fake_mode: Any) -> Iterator[None]:
+    """Inside, a dynamic size of 1 does not broadcast, and a recurrent layer is not unrolled."""
+    oblivious = private("torch.fx.experimental._config", "patch")(backed_size_oblivious=True)
+    with oblivious, _own_fake_kernels(fake_mode):
+        yield

@@ -9,10 +9,10 @@ import torch
 from torch import fx
 
 from .dispatch import in_place_of_each_op
-from .fake_kernels import own_fake_kernels
+from .fake_kernels import keeping_sizes_dynamic
 from .lookup import private
 from .operators import autocast_disabled
-from .symbols import example_size, no_shortcuts_for_size_one
+from .symbols import example_size
 from .tracing_lock import TRACING_LOCK
 from .trees import tree_leaves
 
@@ -25,7 +25,7 @@ def is_fake(tensor: object) -> bool:
 
 
 def mode_in(values: Any) -> Any:
-    """The fake mode of the first fake tensor, or None."""
+    """Returns the fake mode of the first fake tensor, or None."""
     return next((value.fake_mode for value in tree_leaves(values) if is_fake(value)), None)
 
 
@@ -35,16 +35,15 @@ def fake_mode_of(values: Any) -> Iterator[None]:
     with TRACING_LOCK, contextlib.ExitStack() as stack:
         if (mode := mode_in(values)) is not None:
             stack.enter_context(mode)
-            stack.enter_context(own_fake_kernels(mode))
+            stack.enter_context(keeping_sizes_dynamic(mode))
             if mode.shape_env is not None:
-                stack.enter_context(no_shortcuts_for_size_one())
                 stack.enter_context(mode.shape_env.suppress_guards())
                 stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
 
 
 def fake_like(like: Any, dtype: torch.dtype, *, zero_dim: bool = False) -> torch.Tensor:
-    """A fake tensor with the layout of ``like`` (or no dimensions) and another dtype."""
+    """Returns a fake tensor with the layout of ``like`` (or no dimensions) and another dtype."""
     size, stride = ((), ()) if zero_dim else (like.size(), like.stride())
     if not is_fake(like):
         return torch.empty_strided(size, stride, dtype=dtype, device="meta")
@@ -57,7 +56,10 @@ def fake_like(like: Any, dtype: torch.dtype, *, zero_dim: bool = False) -> torch
 
 
 def recorded_like(like: Any, dtype: torch.dtype) -> torch.Tensor:
-    """`fake_like` for a node's record, without the slow step of sizing a symbolic storage."""
+    """Makes a node's recorded value.
+
+    It is `fake_like` without the slow step of sizing a symbolic storage.
+    """
     if not is_fake(like) or all(type(n) is int for n in (*like.size(), *like.stride())):
         return fake_like(like, dtype)
     layout = like.size(), like.stride()
@@ -65,20 +67,23 @@ def recorded_like(like: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def fake_at_example_sizes(like: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A dense fake tensor with no symbolic size, on which ops run many times faster."""
+    """Returns a dense fake tensor with no symbolic size, on which ops run many times faster."""
     sizes = [2 if (size := example_size(n)) is None else size for n in like.size()]
     return _described(like, lambda: torch.empty(sizes, dtype=dtype, device="meta"))
 
 
 def _described(like: Any, make_meta: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """Ten times faster than dispatching through the fake mode."""
+    """Wraps a meta tensor as a fake one, ten times faster than the fake mode would."""
     with TRACING_LOCK, _no_dispatch():
         return _FakeTensor(like.fake_mode, make_meta(), like.device)
 
 
 @contextlib.contextmanager
 def refusals_unlogged() -> Iterator[None]:
-    """torch logs a traceback for an op that raises, even if the caller only asks if it does."""
+    """Silences the traceback that torch logs for an op that raises.
+
+    The caller only asks whether it does.
+    """
     logger = logging.getLogger(_FakeTensor.__module__)
 
     def is_no_refusal(record: logging.LogRecord) -> bool:
@@ -99,8 +104,10 @@ def run_fake(op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 def kernel_calls(
     op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, list[tuple[Any, list[Any], list[Any]]]]:
-    """Runs ``op`` with autocast as it is. Returns its result, and each call that reached a kernel
-    as the op, its arguments and its results.
+    """Runs ``op`` with autocast as it is.
+
+    Returns its result, and each call that reached a kernel as the op, its arguments and its
+    results.
     """
     calls = []
 
@@ -115,21 +122,27 @@ def kernel_calls(
 
 
 def trace_kernels(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
-    """The kernels that ``function`` reaches, and so the casts of any autocast that it enters."""
+    """Traces the kernels that ``function`` reaches, with the casts of any autocast in it."""
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
     with fake_mode_of(like), autocast_disabled(), torch.no_grad():
         return make_fx(function)(*inputs).graph
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
-    """The aten ops that ``function`` calls, with composite ones whole, in ``like``'s fake mode."""
+def trace_function(function: Callable[..., Any], inputs: Sequence[Any], like: Any) -> fx.Graph:
+    """Traces the aten ops that ``function`` calls in ``like``'s fake mode.
+
+    Composite ones stay whole.
+    """
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
     with fake_mode_of(like), autocast_disabled(), torch.no_grad():
         return make_fx(function, pre_dispatch=True)(*inputs).graph
 
 
 def fresh_fake_mode() -> Any:
-    """One that shares nothing with a trace, for running a graph at plain sizes without data."""
+    """Returns a fake mode that shares nothing with a trace.
+
+    It runs a graph at plain sizes without data.
+    """
     shape_env = private("torch.fx.experimental.symbolic_shapes", "ShapeEnv")()
     mode = private("torch._subclasses.fake_tensor", "FakeTensorMode")
     return mode(allow_non_fake_inputs=True, shape_env=shape_env)

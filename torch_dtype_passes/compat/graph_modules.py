@@ -1,4 +1,4 @@
-"""The private parts of a GraphModule."""
+"""The private parts of a module, and of a GraphModule."""
 
 import collections
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import fx, nn
 
 from .trees import tree_leaves
@@ -15,7 +16,7 @@ _LONG = 64
 
 
 def empty_graph_like(source: fx.Graph) -> fx.Graph:
-    """A graph that is called as ``source`` is, with nested or keyword arguments."""
+    """Returns a graph that is called as ``source`` is, with nested or keyword arguments."""
     graph = fx.Graph()
     graph.set_codegen(copy.copy(source._codegen))
     return graph
@@ -47,7 +48,9 @@ def is_in_state_dict(root: nn.Module, path: str) -> bool:
 
 
 def replace_in_long_list(user: fx.Node, old: fx.Node, new: fx.Node) -> bool:
-    """`replace_input_with` for a ``stack`` of thousands. False if ``user`` is not of that kind.
+    """Replaces an operand of a ``stack`` of thousands in constant time.
+
+    Returns False if ``user`` is no such call.
 
     FX rebuilds all of a node's arguments for each replacement, so replacing each takes quadratic
     time. This changes the one entry, and the two tables that say who reads whom.
@@ -69,7 +72,10 @@ def replace_in_long_list(user: fx.Node, old: fx.Node, new: fx.Node) -> bool:
 
 
 def _positions_in(items: list[Any], user: fx.Node) -> dict[Any, list[int]]:
-    """They are kept with the node, until FX gives it another list."""
+    """Returns the positions of each operand in the list.
+
+    They are cached on the node until FX gives it another list.
+    """
     indexed, positions = vars(user).get("_positions", (None, None))
     if indexed is not items:
         positions = collections.defaultdict(list)
@@ -81,7 +87,10 @@ def _positions_in(items: list[Any], user: fx.Node) -> dict[Any, list[int]]:
 
 @contextlib.contextmanager
 def abbreviating_long_calls(root: nn.Module) -> Iterator[None]:
-    """The exporter copies a call's text to each ONNX node, and a ``stack`` has one an operand."""
+    """Shortens the text of long calls.
+
+    The exporter copies it to each ONNX node, and a ``stack`` becomes a node for each operand.
+    """
     graphs = (module.graph for module in root.modules() if isinstance(module, fx.GraphModule))
     long = [node for graph in graphs for node in graph.nodes if len(node.all_input_nodes) >= _LONG]
     with contextlib.ExitStack() as stack:
@@ -89,3 +98,12 @@ def abbreviating_long_calls(root: nn.Module) -> Iterator[None]:
             text = f"{node.format_node():.1000}..."
             stack.enter_context(mock.patch.object(node, "format_node", lambda text=text: text))
         yield
+
+
+def share_members(owner: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Shares the tables of weights and submodules.
+
+    So a tracer that swaps a weight swaps it in both modules.
+    """
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(other)[table] = vars(owner)[table]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-TESTED_VERSIONS = "2.9 to 2.16"
+TESTED_VERSIONS = "2.9 to 2.14"
 
 
 def private(module: str, path: str) -> Any:

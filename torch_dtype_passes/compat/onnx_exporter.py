@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from .fake_kernels import shapes_for_every_size
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
+from .operators import known_op_count
 from .programs import run_decompositions
 from .trees import tree_leaves, tree_map
 
@@ -21,7 +22,7 @@ _EXPORTER = "torch.onnx._internal.exporter"
 
 
 def conversion_error() -> type[Exception]:
-    """What the exporter raises for an op that it cannot translate."""
+    """Returns what the exporter raises for an op that it cannot translate."""
     return private(f"{_EXPORTER}._errors", "ConversionError")
 
 
@@ -31,7 +32,10 @@ def default_opset() -> int:
 
 @functools.lru_cache(maxsize=16)
 def _stock_registry(opset: int, _known_ops: int) -> Any:
-    """Slow to build. It holds only ops that exist, so a later import of more ops outdates it."""
+    """Builds the exporter's registry, which is slow.
+
+    It holds only ops that exist, so a later import of more ops outdates it.
+    """
     oldest = private(f"{_EXPORTER}._constants", "TORCHLIB_OPSET")
     registry = private(f"{_EXPORTER}._registration", "ONNXRegistry")
     return registry.from_torchlib(opset_version=max(opset, oldest))
@@ -42,8 +46,8 @@ def onnx_registry(
     translations: Mapping[Any, Callable[..., Any]],
     for_complex: Mapping[Any, Callable[..., Any]],
 ) -> Any:
-    """The exporter's op registry, with ``translations`` in place of its own."""
-    stock = _stock_registry(opset, len(private("torch._C", "_dispatch_get_all_op_names")()))
+    """Returns the exporter's op registry, with ``translations`` in place of its own."""
+    stock = _stock_registry(opset, known_op_count())
     registry = type(stock)()
     registry._opset_version = stock.opset_version
     registry.functions = {op: list(functions) for op, functions in stock.functions.items()}
@@ -58,7 +62,7 @@ def onnx_registry(
 
 
 def dynamo_entry_point() -> tuple[Any, str]:
-    """The module and name of the function that ``torch.onnx.export(dynamo=True)`` calls."""
+    """Returns the module and name of the function that ``torch.onnx.export(dynamo=True)`` calls."""
     private(f"{_EXPORTER}._compat", "export_compat")
     return importlib.import_module(f"{_EXPORTER}._compat"), "export_compat"
 
@@ -79,7 +83,7 @@ def dynamic_axes_to_shapes(
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
 ) -> Any:
-    """``dynamic_shapes``, and the args and kwargs in its order."""
+    """Returns ``dynamic_shapes``, and the args and kwargs in its order."""
     module = f"{_EXPORTER}._dynamic_shapes"
     # The exporter pairs these with the inputs by position, whatever their names.
     in_order = {**dict.fromkeys(input_names or ()), **dynamic_axes}
@@ -99,10 +103,10 @@ def dynamic_axes_to_shapes(
     )
 
 
-def capture(
+def stock_capture(
     model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, verbose: bool, mode: Any = None
 ) -> ExportedProgram:
-    """``torch.export.export``, with the settings and fallbacks of the stock exporter.
+    """Calls ``torch.export.export`` with the settings and fallbacks of the stock exporter.
 
     ``mode`` is a TorchFunctionMode for the capture that is not strict.
     """
@@ -124,7 +128,7 @@ def capture(
 
 
 def _all_distinct(inputs: Any) -> Any:
-    """One tensor that is given twice would be traced as one input."""
+    """Clones each tensor that is given twice, which would be traced as one input."""
     seen: set[int] = set()
 
     def distinct(leaf: Any) -> Any:
@@ -141,8 +145,19 @@ def translated_ops(registry: Any) -> set[Any]:
 
 
 def onnx_decompositions(whole: Collection[Any]) -> dict[Any, Callable[..., Any]]:
-    """The exporter's decomposition of every op but these."""
-    return dict(private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")(whole))
+    """Returns the exporter's decomposition of every op but these."""
+    registered = tuple(private("torch._decomp", "decomposition_table").items())
+    table = _stock_decompositions(registered, known_op_count())
+    return {op: function for op, function in table.items() if op not in whole}
+
+
+@functools.lru_cache(maxsize=1)
+def _stock_decompositions(_registered: Any, _known_ops: int) -> dict[Any, Callable[..., Any]]:
+    """Builds the exporter's table, which lists every op of torch.
+
+    The arguments tell when it is out of date.
+    """
+    return dict(private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")(set()))
 
 
 def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
@@ -157,7 +172,7 @@ def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> E
 
 
 class _NegativeZero(float):
-    """The exporter keeps its constants in a dict, where -0.0 would find 0.0."""
+    """Hashes unlike 0.0. The exporter keeps its constants in a dict, where -0.0 would find 0.0."""
 
     def __hash__(self) -> int:
         return 1
@@ -208,14 +223,17 @@ def rename_onnx_interface(
 
 
 def rename_axes(model: Any, names: Mapping[str, str]) -> None:
-    """Also inside the sizes that are expressions of them."""
+    """Renames dynamic axes, also inside the sizes that are expressions of them."""
     private(f"{_EXPORTER}._ir_passes", "rename_axis")(model, dict(names))
 
 
 def write_export_report(
     path: Path, program: ExportedProgram | None, model: Any, result: str, profile: str | None
 ) -> None:
-    """The Markdown report of ``torch.onnx.export(report=True)``. No program: capture failed."""
+    """Writes the Markdown report of ``torch.onnx.export(report=True)``.
+
+    ``program`` is None if the capture failed.
+    """
     module = f"{_EXPORTER}._reporting"
     status = private(module, "ExportStatus")(torch_export_non_strict=program is not None)
     options = {"export_status": status, "profile_result": profile}
@@ -224,3 +242,8 @@ def write_export_report(
     else:
         status.onnx_translation = model is not None
         private(module, "create_onnx_export_report")(path, result, program, model=model, **options)
+
+
+def emit_node(node: Any) -> None:
+    """Adds an ONNX node of any domain to the graph, from inside a translation function."""
+    private(f"{_EXPORTER}._core", "current_tracer").nodes.append(node)

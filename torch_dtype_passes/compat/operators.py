@@ -36,7 +36,7 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 
 def aten_ops() -> list[OpOverload]:
-    """Every aten overload that the dispatcher knows."""
+    """Lists every aten overload that the dispatcher knows."""
     names = private("torch._C", "_dispatch_get_all_op_names")()
     split = (name[6:].partition(".") for name in sorted(names) if name.startswith("aten::"))
     return [getattr(getattr(torch.ops.aten, name), kind or "default") for name, _, kind in split]
@@ -48,12 +48,18 @@ def _has_kernel(op: OpOverload, key: str) -> bool:
 
 @functools.cache
 def is_dispatched(op: OpOverload) -> bool:
-    """False for TorchScript's own overloads, such as ``aten.add.int``."""
+    """Whether the dispatcher knows the op.
+
+    It lacks TorchScript's own overloads, such as ``aten.add.int``.
+    """
     return bool(private("torch._C", "_dispatch_has_kernel")(op.name()))
 
 
 def takes_dimension_names(op: OpOverload) -> bool:
-    """Older releases have overloads for named tensors, which export cannot capture."""
+    """Whether it is an overload for named tensors.
+
+    Older releases have those, and export cannot capture them.
+    """
     return any(a.name.startswith("dim") and "str" in str(a.type) for a in op._schema.arguments)
 
 
@@ -76,3 +82,8 @@ def skips_autocast_in_export(op: OpOverload) -> bool:
 def autocast_disabled() -> contextlib.AbstractContextManager[None]:
     """Turns autocast off on every device."""
     return private("torch._C", "_DisableAutocast")()
+
+
+def known_op_count() -> int:
+    """Grows when an import defines more ops, which outdates any table of all ops."""
+    return len(private("torch._C", "_dispatch_get_all_op_names")())

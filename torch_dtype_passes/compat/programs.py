@@ -6,10 +6,9 @@ from unittest import mock
 
 from torch.export import ExportedProgram
 
-from .fake_kernels import own_fake_kernels
+from .fake_kernels import keeping_sizes_dynamic
 from .fakes import mode_in
 from .lookup import private
-from .symbols import no_shortcuts_for_size_one
 
 
 def copy_guards(source: ExportedProgram, destination: ExportedProgram) -> None:
@@ -22,20 +21,20 @@ def _fake_mode(program: ExportedProgram) -> Any:
 
 
 def shape_env_of(program: ExportedProgram) -> Any:
-    """What torch knows about the program's dynamic sizes, or None."""
+    """Returns what torch knows about the program's dynamic sizes, or None."""
     return getattr(_fake_mode(program), "shape_env", None)
 
 
 def run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
-    """The program's method of that name, with every dynamic size kept dynamic."""
-    with no_shortcuts_for_size_one(), own_fake_kernels(_fake_mode(program)):
+    """Runs the program's method of that name, and keeps every dynamic size dynamic."""
+    with keeping_sizes_dynamic(_fake_mode(program)):
         return program.run_decompositions(table)
 
 
 def flat_inputs(
     program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """A value for each placeholder, weights included. Raises if the inputs do not fit."""
+    """Returns a value for each placeholder, weights included. Raises if the inputs do not fit."""
     return list(program._graph_module_flat_inputs(tuple(args), dict(kwargs)))
 
 
@@ -44,7 +43,10 @@ def set_example_inputs(program: ExportedProgram, inputs: Any) -> None:
 
 
 def generating_code_lazily() -> Any:
-    """For building a program. Generating its Python takes a third of a promotion's time."""
+    """Defers a new program's Python code until it is run.
+
+    Generating it takes a third of a promotion's time.
+    """
     lazy = private("torch.fx._lazy_graph_module", "_LazyGraphModule")
     name = "torch.export.exported_program._create_graph_module_for_export"
     return mock.patch(name, lazy)

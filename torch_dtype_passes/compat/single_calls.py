@@ -1,16 +1,17 @@
 """Tracing one call as ``run_decompositions`` traces a whole program."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from .fake_kernels import own_fake_kernels
+from .fake_kernels import keeping_sizes_dynamic
 from .fakes import mode_in, refusals_unlogged
 from .lookup import private
-from .symbols import no_shortcuts_for_size_one
+from .operators import known_op_count
 
 _PROGRAMS, _FUNCTIONAL = "torch.export.exported_program", "torch._subclasses.functional_tensor"
 
@@ -27,8 +28,7 @@ def tracing_single_calls(
     mode = mode_in(values)
     if mode is None or mode.shape_env is None:
         raise NeedsWholeProgram("it has no fake tensor")
-    split = private(_PROGRAMS, "_split_decomp_table_to_cia_and_python_decomp")
-    composite, others = split(dict(table))
+    composite, others = _split(tuple(table.items()), known_op_count())
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
 
     def trace(function: Callable[..., Any], inputs: Sequence[Any], _like: Any) -> fx.Graph:
@@ -45,13 +45,18 @@ def tracing_single_calls(
         return graph
 
     with (
-        no_shortcuts_for_size_one(),
         private("torch.export._trace", "_ignore_backend_decomps")(),
         private(_PROGRAMS, "_override_composite_implicit_decomp")(composite),
         refusals_unlogged(),
-        own_fake_kernels(mode),
+        keeping_sizes_dynamic(mode),
     ):
         yield trace
+
+
+@functools.lru_cache(maxsize=4)
+def _split(table: tuple[Any, ...], _known_ops: int) -> Any:
+    """Parts the composite ops of a table from the others. That lists every op of torch."""
+    return private(_PROGRAMS, "_split_decomp_table_to_cia_and_python_decomp")(dict(table))
 
 
 def _functional(function: Callable[..., Any]) -> Callable[..., Any]:

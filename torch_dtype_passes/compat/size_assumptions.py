@@ -35,7 +35,7 @@ _TORCHS_PYTHON_API = re.compile(r"[/\\]torch[/\\](nn|functional|masked|distribut
 
 
 class Level(enum.Enum):
-    """Whose code asked about a size."""
+    """Says whose code asked about a size."""
 
     USER = "user"  # The graph holds only the way that this code took.
     UNKNOWN = "unknown"  # In a program that the user captured, it may be a branch or an op's.
@@ -99,7 +99,10 @@ def _claim(expression: Any, result: Any) -> Any:
 
 
 def _blamed(asker: FrameType, outer: int) -> tuple[Level, str]:
-    """The ``outer`` frames were there before the trace began, and so are none of the model's."""
+    """Finds whose code asked, and its source line.
+
+    The ``outer`` frames were there before the trace began, and are none of the model's.
+    """
     frames = list(traceback.walk_stack(asker))[:-outer]
     places = [(frame.f_code.co_filename, line) for frame, line in frames if _is_written(frame)]
     in_dynamo = private("torch._guards", "TracingContext").extract_stack()
@@ -116,7 +119,10 @@ def _blamed(asker: FrameType, outer: int) -> tuple[Level, str]:
 
 
 def _is_written(frame: FrameType) -> bool:
-    """Not so for the code that torch generates, or for a decorator of the standard library."""
+    """Whether a person wrote the frame's code.
+
+    Generated code and the standard library's decorators do not count.
+    """
     module, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
     is_generated = file.startswith("<") and module != "__main__"
     return not is_generated and str(module).partition(".")[0] not in sys.stdlib_module_names
@@ -131,7 +137,7 @@ def _quoted(file: str, line: int) -> str:
 
 
 def guarded_size_assumptions(program: ExportedProgram) -> Iterator[SizeAssumption]:
-    """Those that the program's shape environment and its assertions still hold."""
+    """Yields the assumptions that the program's shape environment and its assertions still hold."""
     for guard in getattr(shape_env_of(program), "guards", ()):
         frame, in_dynamo = guard.sloc.framework_loc, guard.sloc.maybe_user_loc or ""
         if not isinstance(frame, traceback.FrameSummary):
@@ -150,7 +156,10 @@ def guarded_size_assumptions(program: ExportedProgram) -> Iterator[SizeAssumptio
 
 
 def saved_guards(program: ExportedProgram, inputs: Mapping[str, str]) -> Iterator[str]:
-    """A loaded program's guards, as Python code. ``inputs`` names each by its path in the call."""
+    """Yields a loaded program's guards, as Python code.
+
+    ``inputs`` names each by its path in the call.
+    """
     if getattr(shape_env_of(program), "var_to_sources", None):  # It was never saved.
         return
     names = list(inputs.values())
@@ -170,7 +179,10 @@ def saved_guards(program: ExportedProgram, inputs: Mapping[str, str]) -> Iterato
 
 
 def symbol_before_unifying(size: torch.SymInt) -> Any:
-    """Sizes that the trace found equal share one symbol, but its claims still have their own."""
+    """Returns the symbol that a size had at first.
+
+    Sizes that the trace found equal share one symbol, but its claims still have their own.
+    """
     return size.node._expr
 
 
@@ -191,7 +203,7 @@ def as_python(expression: Any) -> str:
 
 @contextlib.contextmanager
 def tracing_for(node: fx.Node) -> Iterator[None]:
-    """What is assumed inside is blamed on this node's line, as in torch's own retrace."""
+    """Blames what is assumed inside this block on the node's line, as torch's own retrace does."""
     meta = fx.traceback.get_current_meta()
     with mock.patch.dict(meta, stack_trace=node.meta.get("stack_trace")):
         yield

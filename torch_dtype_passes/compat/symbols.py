@@ -6,36 +6,22 @@ from typing import Any
 import sympy
 import torch
 
-from .lookup import private
 from .tracing_lock import TRACING_LOCK
-from .trees import tree_leaves
-
-
-def no_shortcuts_for_size_one() -> Any:
-    """Inside, a dynamic size that is 1 in the example does not broadcast or vanish as a 1 would."""
-    return private("torch.fx.experimental._config", "patch")(backed_size_oblivious=True)
 
 
 def expression(number: Any) -> Any:
-    """A hashable stand-in for a number that may be symbolic."""
+    """Returns a hashable stand-in for a number that may be symbolic."""
     symbolic = isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
     return number.node.expr if symbolic else number
 
 
 def example_size(size: Any) -> int | None:
-    """A size at the example inputs, or None if it depends on data."""
+    """Returns a size at the example inputs, or None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
 
 
-def data_dependent_symbols(values: Any) -> set[Any]:
-    """The sizes and numbers in these values that only a run can tell."""
-    find = private("torch.fx.experimental.symbolic_shapes", "free_unbacked_symbols")
-    leaves = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor | torch.SymInt))
-    return {symbol for leaf in leaves for symbol in find(getattr(leaf, "shape", leaf))}
-
-
 def bounds(number: Any) -> tuple[float, float]:
-    """The range that export proved for a symbolic number. A plain one is its own range."""
+    """Returns the range that export proved for a symbolic number. A plain one is its own range."""
     if isinstance(number, int | float):
         return number, number
     try:

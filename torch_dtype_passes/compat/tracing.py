@@ -42,7 +42,7 @@ def noting(notes: Mapping[str, str]) -> Iterator[None]:
 
 
 def fake_stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain fake tensor for one that may be real, or wrapped by functionalization."""
+    """Returns a plain fake tensor for one that may be real, or wrapped by functionalization."""
     if isinstance(tensor, private("torch._subclasses.functional_tensor", "FunctionalTensor")):
         tensor = private("torch", "_from_functional_tensor")(tensor.elem)
     if is_fake(tensor):

@@ -12,7 +12,7 @@ TRACING_LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def graph_work() -> Iterator[None]:
-    """One thread at a time, and with the cycle collector paused.
+    """Lets one thread at a time work on graphs, with the cycle collector paused.
 
     Graphs are many small objects that all stay alive. Each full collection that they trigger walks
     the whole heap and frees nothing, which made large graphs take more than linear time.

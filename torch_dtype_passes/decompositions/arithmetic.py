@@ -40,7 +40,10 @@ def rsub(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
 
 
 def _coefficient(x: Tensor, value: Operand) -> Tensor:
-    """``x * value``. Eager truncates the value for integers, but does not round it for half."""
+    """Returns ``x * value``.
+
+    Eager truncates the value for integers, but does not round it for half.
+    """
     if not isinstance(value, int | float):
         return x * value
     return x if value == 1 else x * (value if x.is_floating_point() else int(value))

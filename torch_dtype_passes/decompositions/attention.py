@@ -13,10 +13,10 @@ from .registry import as_tensor, decomposes, is_static
 
 
 def narrow_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An additive mask that means the same once it is cast to ``dtype``, and its drowned rows.
+    """Returns an additive mask that is safe to cast to ``dtype``, and its fully masked rows.
 
     Softmax ignores a shift, so each row's top moves to zero. The rest is kept finite, with room
-    for a score to be added. A row is drowned if even its top is so low, say -1e9, that adding it
+    for a score to be added. A row is fully masked if even its top is so low, say -1e9, that it
     rounds every score away. Eager then attends evenly, as it would with a query of zeros.
     """
     top = mask.amax(-1, keepdim=True)
@@ -24,8 +24,8 @@ def narrow_mask(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return torch.where(mask == -math.inf, mask, shifted), top < -1e8
 
 
-def zero_drowned_queries(query: Tensor, is_drowned: Tensor) -> Tensor:
-    return torch.where(is_drowned, 0, query)
+def zero_fully_masked_queries(query: Tensor, is_fully_masked: Tensor) -> Tensor:
+    return torch.where(is_fully_masked, 0, query)
 
 
 def _is_not_by_heads(arguments: Any) -> bool:
@@ -33,7 +33,10 @@ def _is_not_by_heads(arguments: Any) -> bool:
 
 
 def _is_beyond_the_op(arguments: Any) -> bool:
-    """ONNX's Attention broadcasts only its mask, and not along the keys."""
+    """Whether ONNX's Attention cannot do the call.
+
+    It broadcasts only its mask, and not along the keys.
+    """
     query, key, value = tensors = [arguments[name] for name in ("query", "key", "value")]
     if any(t.ndim != 4 or any(is_static(n, 0) for n in t.shape) for t in tensors):
         return True
@@ -51,7 +54,10 @@ def _is_beyond_the_op(arguments: Any) -> bool:
 
 
 def _may_differ(a: Any, b: Any) -> bool:
-    """Sizes that are the same in the example stay so, since export assumes no new broadcast."""
+    """Whether two sizes may differ.
+
+    Those that are the same in the example stay so, since export assumes no new broadcast.
+    """
     return str(a) != str(b) and (example_size(a) is None or example_size(a) != example_size(b))
 
 
@@ -99,7 +105,7 @@ def attention(
 
 
 def _scaled(query: Tensor, scale: float | None) -> Tensor:
-    """Scaling before the product keeps the scores as small as they can be."""
+    """Scales the query before the product, which keeps the scores as small as they can be."""
     depth = query.shape[-1]
     if scale is None and isinstance(depth, int):
         scale = 1 / math.sqrt(depth)

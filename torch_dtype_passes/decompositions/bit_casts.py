@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..rules.lattice import FLOATS, INTEGRAL, convert_number, name_of
+from ..rules.lattice import FLOATS, INTEGRAL, convert_number, dtype_name
 from ..rules.schemas import aten
 from .registry import as_tensor, corrects
 
@@ -97,7 +97,7 @@ def view(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype:
         return x.clone()
     if x.dtype not in _VIEWABLE:
-        raise NotImplementedError(f"the bits of {name_of(x.dtype)} cannot be read in ONNX")
+        raise NotImplementedError(f"the bits of {dtype_name(x.dtype)} cannot be read in ONNX")
     bits = _encoded(x) if x.is_floating_point() else x.long()
     bits = _regrouped(bits, 8 * x.itemsize, 8 * dtype.itemsize)
     return _decoded(bits, dtype) if dtype.is_floating_point else bits.to(dtype)

@@ -11,7 +11,7 @@ from .registry import Operand, as_tensors, decomposes
 
 
 def _opposes(remainder: Tensor, divisor: Tensor) -> Tensor:
-    """Where rounding down and rounding toward zero give different quotients."""
+    """Marks where rounding down and rounding toward zero give different quotients."""
     return torch.logical_and(remainder != 0, torch.logical_xor(remainder < 0, divisor < 0))
 
 

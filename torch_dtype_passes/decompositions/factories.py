@@ -68,7 +68,7 @@ def arange(*limits: Operand, dtype: torch.dtype | None, device: Any, **_: Any) -
 
 
 # Before torch 2.14, an int64 range drops the fractions of its limits before it counts.
-_COUNTS_WHOLE_LIMITS = len(torch.arange(1.5, dtype=torch.int64, device="cpu")) == 1
+_COUNTS_WHOLE_LIMITS = torch.__version__ < "2.14"
 
 
 @corrects(aten.arange, dtypes=INTEGERS, when=_has_fractions)
@@ -94,7 +94,7 @@ def _has_one_step(arguments: Any) -> bool:
 
 @corrects(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, dtypes=None, when=_has_one_step)
 def one_linear_step(start: Tensor, *_: Any, dtype: torch.dtype | None, **__: Any) -> Tensor:
-    """Stock leaves out the axis."""
+    """Gives a range of one step its axis, which stock leaves out."""
     return start.reshape(1).to(dtype or torch.get_default_dtype(), copy=True)
 
 

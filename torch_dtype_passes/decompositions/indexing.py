@@ -16,7 +16,7 @@ def _has_spare_source(arguments: Any) -> bool:
 
 
 def _trimmed(source: Tensor, index: Tensor) -> Tensor:
-    """Eager reads only as much of the source as there are indices."""
+    """Cuts the source to the shape of the indices, since eager reads only that much."""
     for dim, size in enumerate(index.shape):
         if str(size) != str(source.shape[dim]):
             source = aten.slice(source, dim, 0, size)

@@ -63,7 +63,10 @@ def square(x: Tensor) -> Tensor:
 
 @decomposes(aten.pow, dtypes=INTEGRAL)
 def power(base: Operand, exponent: Operand) -> Tensor:
-    """By squaring. Runtimes take Pow through float64, which loses digits and does not wrap."""
+    """Raises to a power by squaring.
+
+    Runtimes take Pow through float64, which loses digits and does not wrap.
+    """
     if isinstance(exponent, int):
         result = base
         for bit in f"{exponent:b}"[1:]:
@@ -131,7 +134,10 @@ def right_shift(x: Operand, amount: Operand) -> Tensor:
 
 @corrects(aten.gcd, dtypes=INTEGERS)
 def gcd(a: Tensor, b: Tensor) -> Tensor:
-    """Euclid's steps, as many as two Fibonacci numbers of this dtype take: none take more."""
+    """Takes Euclid's steps, as many as two Fibonacci numbers of this dtype need.
+
+    No pair needs more.
+    """
     a, b = a.abs(), b.abs()
     a, b = a.minimum(b), a.maximum(b)  # The lowest number has no size, and must not be a divisor.
     smaller, larger = 0, 1

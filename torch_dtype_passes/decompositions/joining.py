@@ -13,7 +13,7 @@ from .registry import corrects, decomposes
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
-    """As ``torch.atleast_1d``, ``_2d`` and ``_3d`` shape it."""
+    """Adds axes as ``torch.atleast_1d``, ``_2d`` and ``_3d`` do."""
     for dim in (0, 0, 2)[x.ndim : rank]:
         x = x.unsqueeze(dim)
     return x

@@ -92,7 +92,10 @@ def _is_not_one_onnx_op(arguments: Any) -> bool:
 
 
 def _has_an_awkward_batch(arguments: Any) -> bool:
-    """It may be empty. Or it is dynamic and not reduced, and a retrace would record a scalar."""
+    """Whether the batch may be empty, or is dynamic and not reduced.
+
+    A retrace would record a scalar for the latter.
+    """
     rows = arguments["self"].shape[0]
     return may_be_empty(rows) or (arguments.get("reduction") == 0 and type(rows) is not int)
 

@@ -19,7 +19,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _with_spare(x: Tensor, dim: int) -> Tensor:
-    """With zeros at index 0 of ``dim``, for the reads and writes that do not count."""
+    """Adds a slot of zeros at index 0 of ``dim``, for the reads and writes that do not count."""
     shape = list(x.shape)
     shape[dim] = 1
     return torch.cat([x.new_zeros(shape), x], dim)
@@ -33,7 +33,10 @@ def _nth(x: Tensor, dim: int, counts: Tensor) -> Tensor:
 
 
 def true_positions(mask: Tensor, size: int) -> Tensor:
-    """The flat positions of a mask's first ``size`` true elements. Past its last they are -1."""
+    """Returns the flat positions of a mask's first ``size`` true elements.
+
+    Past its last they are -1.
+    """
     flat = mask.reshape(-1)
     slots = torch.where(flat, flat.cumsum(0), 0).clamp_max(size + 1)
     positions = torch.arange(flat.shape[0], device=mask.device)

@@ -40,7 +40,10 @@ def layer_norm(x: Tensor, *options: Any) -> Tensor:
 
 
 def _may_have_no_sample(arguments: Any) -> bool:
-    """Stock's reshapes cannot infer a size then, as for a detector that found nothing."""
+    """Whether the batch may be empty, as for a detector that found nothing.
+
+    Stock's reshapes cannot infer a size then.
+    """
     return may_be_empty(arguments["input"].shape[0])
 
 

@@ -44,7 +44,7 @@ def sort(x: Tensor, *, stable: bool | None, dim: int, descending: bool) -> tuple
 def _picked(
     x: Tensor, dim: int, keepdim: bool, rank_in: Callable[[Tensor], Any]
 ) -> tuple[Tensor, Tensor]:
-    """The element of each row that ``rank_in`` chooses from the sorted rows, and its index."""
+    """Returns the element that ``rank_in`` chooses from each sorted row, and its index."""
     if not x.ndim:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     ranked, order = sort(x.transpose(dim, -1), stable=True, dim=-1, descending=False)
@@ -69,7 +69,10 @@ def _middle_of_numbers(rows: Tensor) -> Tensor:
 
 
 def _end_of_longest_run(rows: Tensor) -> Tensor:
-    """Of runs that are equally long, the first."""
+    """Returns where the longest run of equal elements ends.
+
+    Of runs that are equally long, it takes the first.
+    """
     runs, length = _runs(rows, -1), rows.shape[-1]
     counts = torch.zeros_like(runs).scatter_add(-1, runs, torch.ones_like(runs))
     longest = (counts * length - torch.arange(length, device=rows.device)).argmax(-1, keepdim=True)

@@ -39,7 +39,10 @@ def var_mean(
 
 
 def _bessel_factor(count: int, correction: float, like: Tensor) -> Any:
-    """Infinite where no degree of freedom is left. Only a tensor can be that at run time."""
+    """Returns Bessel's correction.
+
+    It is infinite where no degree of freedom is left, which only a tensor can be at run time.
+    """
     if isinstance(count, int):
         return count / (count - correction) if count > correction else math.inf
     if correction <= 1 and example_size(count) != correction:
@@ -92,7 +95,7 @@ def _has_no_onnx_reduction(arguments: Any) -> bool:
     aten.linalg_vector_norm, dtypes=FLOATS, when=lambda call: abs(call.get("ord", 2)) == math.inf
 )
 def infinity_norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: Any) -> Tensor:
-    """It is how models check for NaN, which ONNX's maximum may skip."""
+    """Keeps a NaN, which ONNX's maximum may skip. Models check for NaN with this norm."""
     if not x.ndim:
         return x.abs()
     dims, extreme = _dims(x, dim), torch.amax if order > 0 else torch.amin

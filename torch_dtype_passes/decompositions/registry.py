@@ -33,7 +33,7 @@ class Decomposition:
     # Eager's answer needs each half result rounded, and runtimes skip roundings unless casts spell
     # them out. So each op widens for safety on its own.
     rounds_each_step: bool = False
-    # It only stands in for a wrong or missing translation, so only the ways to ONNX apply it.
+    # It only stands in for a wrong or missing translation, so only an export applies it.
     for_onnx: bool = False
 
     @property
@@ -88,7 +88,7 @@ def corrects(
     dtypes: Collection[torch.dtype] | None = REAL,
     when: Callable[[Mapping[str, Any]], bool] | None = None,
 ) -> Callable[[Function], Function]:
-    """`decomposes`, for calls that the exporter translates wrongly or not at all.
+    """Registers a decomposition for calls that the exporter translates wrongly or not at all.
 
     The function may raise NotImplementedError with the reason why a call cannot be exported, and
     after that a remedy.
@@ -102,7 +102,7 @@ def decompositions_with(
     for_onnx: bool = True,
     keeps_whole: bool = False,
 ) -> Decompositions:
-    """The built-in decompositions that ``opset`` needs, with a user's on top.
+    """Returns the built-in decompositions that ``opset`` needs, with a user's on top.
 
     With ``keeps_whole``, an op that only a later opset has is left for stock to write out.
     """
@@ -135,7 +135,7 @@ def is_static(size: Any, *values: int) -> bool:
 
 
 def as_tensor(value: Operand, like: torch.Tensor) -> torch.Tensor:
-    """A number as a 0-dim tensor of ``like``'s dtype."""
+    """Returns a number as a 0-dim tensor of ``like``'s dtype."""
     if isinstance(value, torch.Tensor):
         return value
     return torch.scalar_tensor(value, dtype=like.dtype, device=like.device)
@@ -147,5 +147,5 @@ def as_tensors(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def along(vector: torch.Tensor, dim: int, ndim: int) -> torch.Tensor:
-    """A vector that broadcasts along ``dim`` of a tensor with ``ndim`` axes."""
+    """Returns a vector that broadcasts along ``dim`` of a tensor with ``ndim`` axes."""
     return vector.reshape(vector.shape[0], *[1] * (ndim - 1 - dim % ndim))

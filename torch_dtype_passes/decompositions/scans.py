@@ -16,7 +16,7 @@ _LONGEST = 2**32  # For an axis without a bound.
 
 
 def _steps(x: Tensor, dim: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each step of a scan, where an element reaches back to, and whether that place exists.
+    """Gives each step of a scan: where an element reaches back to, and whether that exists.
 
     Each step doubles the reach, so any length takes 32 at most.
     """
@@ -39,7 +39,10 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
 def _running_extreme(
     x: Tensor, dim: int, reaches: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Of equal elements the last one wins, and a NaN beats all that came before it."""
+    """Computes a running maximum or minimum.
+
+    Of equal elements the last one wins, and a NaN beats all that came before it.
+    """
     if not x.ndim:
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     indices = along(torch.arange(x.shape[dim], device=x.device), dim, x.ndim).expand(x.shape)
@@ -63,7 +66,7 @@ def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _times_two_to_the(x: Tensor, exponent: Tensor) -> Tensor:
-    """In two steps, since the power alone may not fit."""
+    """Multiplies by a power of two in two steps, since the power alone may not fit."""
     limit = 2 * (math.frexp(torch.finfo(x.dtype).max)[1] - 2)
     exponent = exponent.clamp(-limit, limit)
     half = (exponent * 0.5).floor()

@@ -18,7 +18,7 @@ def _has_no_dimension(arguments: Any) -> bool:
 
 
 def _register_on_one_dimension(op: Any) -> None:
-    """PyTorch lets a 0-dim tensor have a dimension 0."""
+    """Registers an op for 0-dim tensors, which PyTorch lets have a dimension 0."""
 
     @corrects(op, when=_has_no_dimension)
     def on_one_dimension(*args: Any, **kwargs: Any) -> Any:
@@ -111,7 +111,7 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None, **_: Any) -> Ten
 
 @corrects(aten.roll, when=lambda given: any(type(shift) is not int for shift in given["shifts"]))
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
-    """By a dynamic amount, as in `fftshift`."""
+    """Rolls by a dynamic amount, as `fftshift` does."""
     if not dims:
         return roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):

@@ -1,1 +1,1 @@
-"""Getting to ONNX: `export`, `legalize`, and the ways into the stock exporter."""
+"""Takes a program to ONNX. This is where the FX passes and the ONNX passes meet."""

@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from ..compat.onnx_exporter import rename_axes
-from ..compat.trees import leaf_paths, tree_leaves
+from ..compat.trees import by_path
+from ..fx.nodes import named_arguments
 
 _CALL_KEY = "pkg.torch_dtype_passes.call"
 _IN_A_CACHE = re.compile(r"(?:.*?\.)?(\d+\.(?:decoder\.|encoder\.)?(?:key|value))")
@@ -19,7 +20,9 @@ _IN_A_CACHE = re.compile(r"(?:.*?\.)?(\d+\.(?:decoder\.|encoder\.)?(?:key|value)
 
 @dataclass(frozen=True)
 class CallRecord:
-    """Each place in a call is a path, such as ``past_key_values.0.key``.
+    """Maps a graph's inputs and outputs to places in the call.
+
+    Each place is a path, such as ``past_key_values.0.key``.
 
     Attributes:
         inputs: The place of each of the graph's inputs.
@@ -41,12 +44,18 @@ class CallRecord:
         return [*self.written, *self.buffers]
 
     def with_state(self, places: Sequence[str | int]) -> "CallRecord":
-        """Each is an argument's position, or a buffer's name."""
+        """Returns the record with these states.
+
+        Each is an argument's position, or a buffer's name.
+        """
         written = [self.inputs[place] for place in places if isinstance(place, int)]
         return replace(self, written=written, buffers=[p for p in places if isinstance(p, str)])
 
     def name_next_values(self, model: ir.Model, named: int = 0) -> None:
-        """After their inputs. The first ``named`` outputs have names of the user's."""
+        """Names each state's output after its input.
+
+        The first ``named`` outputs keep the user's names.
+        """
         inputs, outputs = model.graph.inputs, model.graph.outputs
         positions = [*map(self.inputs.index, self.written), *range(len(self.inputs), len(inputs))]
         for output, position in enumerate(positions, start=len(outputs) - len(positions)):
@@ -57,17 +66,18 @@ class CallRecord:
     def of_program(program: ExportedProgram) -> "CallRecord":
         specs = program.graph_signature.input_specs
         given = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
-        args, kwargs = program.call_spec.in_spec.unflatten(given)
-        called = program.module_call_graph[0].signature
-        names = (called and called.forward_arg_names) or [f"arg{i}" for i in range(len(args))]
-        places = by_path(dict(zip(names, args, strict=False)) | kwargs)
+        positional, keywords = named_arguments(program, given)
+        places = by_path(positional | keywords)
         paths = {id(arg): path for path, arg in places.items()}  # A class may hide its leaves.
         inputs = [paths.get(id(a), a.name) for a in given if not isinstance(a, ConstantArgument)]
         return CallRecord(inputs, _constants_in(places), _constants_in(_results_of(program)))
 
     @staticmethod
     def of_model(model: ir.Model) -> "CallRecord | None":
-        """None for a graph from elsewhere, or one whose inputs have changed since."""
+        """Reads the record from a model.
+
+        Returns None for a graph from elsewhere, or one whose inputs have changed since.
+        """
         data = json.loads(model.metadata_props.get(_CALL_KEY, "{}"))
         count = sum(not value.is_initializer() for value in model.graph.inputs)
         if "inputs" not in data or len(data["inputs"]) + len(data.get("buffers", ())) != count:
@@ -77,11 +87,6 @@ class CallRecord:
 
     def store_in(self, model: ir.Model) -> None:
         model.metadata_props[_CALL_KEY] = json.dumps(asdict(self))
-
-
-def by_path(tree: Any) -> dict[str, Any]:
-    """Each leaf, under its path."""
-    return dict(zip(map(".".join, leaf_paths(tree)), tree_leaves(tree), strict=True))
 
 
 def _results_of(program: ExportedProgram) -> dict[str, Any]:
@@ -95,7 +100,10 @@ def _constants_in(places: Mapping[str, Any]) -> dict[str, str]:
 
 
 def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
-    """Of the graph's inputs and outputs: their paths. A cache comes out as ``present``."""
+    """Returns the paths of the graph's inputs and outputs as names.
+
+    A returned cache is called ``present``.
+    """
     inputs = CallRecord.of_program(program).inputs
     outputs: list[str] = []
     for path, arg in _results_of(program).items():
@@ -109,7 +117,7 @@ def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
 
 
 def name_axes(model: ir.Model, names: Mapping[str, Sequence[str | None]]) -> None:
-    """``names`` has those of each input's axes, by its path."""
+    """Renames the dynamic axes. ``names`` lists those of each input, by its path."""
     record = CallRecord.of_model(model)
     renamed: dict[str, str] = {}
     for path, value in zip(record.inputs if record else (), model.graph.inputs, strict=False):

@@ -1,7 +1,6 @@
 """State that a model carries from call to call becomes an input, and an output ``<name>.next``."""
 
 import contextlib
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +17,13 @@ from ..compat.operators import SET_DATA
 from ..compat.trees import tree_leaves, tree_map
 from ..errors import DtypeError
 from ..fx.aliasing import share_memory
-from ..fx.nodes import packet_of, value_of
+from ..fx.nodes import input_specs, reads_only_shape, value_of
 from ..fx.program_draft import ProgramDraft
 from ..rules.schemas import aten
 
-# These read only the shape of their first operand.
-_OVERWRITES = re.compile(r"^(copy|fill|zero|sym_size)$|^new_|_like$")
-
 
 @dataclass(frozen=True)
-class State:
+class CarriedState:
     """A tensor that a call writes to, with the name of its next value in the functional program.
 
     Attributes:
@@ -38,10 +34,10 @@ class State:
     next_value: str
 
 
-def carried_state(program: ExportedProgram) -> list[State]:
-    """The arguments that a functional program updates, and the buffers that a later call shows."""
+def carried_state(program: ExportedProgram) -> list[CarriedState]:
+    """Finds the arguments that a program updates, and the buffers that a later call reads."""
     signature, graph = program.graph_signature, program.graph
-    inputs = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    inputs = input_specs(program).items()
     nodes = {n: spec for n, spec in inputs if not isinstance(spec.arg, ConstantArgument)}
     outputs = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
     written = {spec.target: value for value, spec in outputs if spec.target}
@@ -61,22 +57,25 @@ def carried_state(program: ExportedProgram) -> list[State]:
     places |= {node: spec.target for node, spec in nodes.items() if spec.target and node in read}
     names = {node: spec.target for node, spec in nodes.items()}  # A weight's value has this name.
     return [
-        State(place, names.get(value) or value.name)
+        CarriedState(place, names.get(value) or value.name)
         for node, place in places.items()
         if (value := following.get(node))
     ]
 
 
 def _read_by(node: fx.Node) -> list[fx.Node]:
-    if not _OVERWRITES.search(getattr(packet_of(node), "__name__", "")):
+    if not reads_only_shape(node):
         return node.all_input_nodes
     return [
         other for other in tree_leaves((node.args[1:], node.kwargs)) if isinstance(other, fx.Node)
     ]
 
 
-def expose_state(graph: ir.Graph, states: Sequence[State]) -> None:
-    """For a freshly translated graph, which still computes the next values."""
+def expose_state(graph: ir.Graph, states: Sequence[CarriedState]) -> None:
+    """Makes each state an input and an output.
+
+    The translation must be fresh, so that it still computes the next values.
+    """
     values = ir.convenience.create_value_mapping(graph) if states else {}
     for state in states:
         if isinstance(state.place, str):

@@ -20,7 +20,7 @@ def declares_a_view(op: OpOverload) -> bool:
 
 
 def share_memory(results: Any, operands: Any) -> bool:
-    """Of tensors in any structure, real or fake."""
+    """Whether any tensors in the two structures, real or fake, share memory."""
     return not _memory_of(results).isdisjoint(_memory_of(operands))
 
 
@@ -40,7 +40,10 @@ def may_return_a_view(node: fx.Node) -> bool:
 
 
 def _in_doubt(node: fx.Node, op: OpOverload) -> bool:
-    """The records of a loaded program share no memory, and some ops view only at some sizes."""
+    """Whether the op may return a view although its records share no memory.
+
+    A loaded program's never do, and some ops view only at some sizes.
+    """
     if op is aten.einsum.default:
         return len(node.all_input_nodes) == 1
     if op in _MAY_DO_NOTHING or "unsafe" in op.__name__:
@@ -49,14 +52,17 @@ def _in_doubt(node: fx.Node, op: OpOverload) -> bool:
 
 
 class Aliases:
-    """Give the graph if it is a subgraph: any two of its inputs may be views of each other."""
+    """Finds the nodes that may share memory.
+
+    Pass the graph if it is a subgraph, since any two of its inputs may be views of each other.
+    """
 
     def __init__(self, subgraph: fx.Graph | None = None) -> None:
         inputs = subgraph.find_nodes(op="placeholder") if subgraph else []
         self._bases = dict.fromkeys(inputs, frozenset[fx.Node](inputs[:1]))
 
     def bases(self, node: fx.Node) -> frozenset[fx.Node]:
-        """The nodes whose memory ``node`` may view. Computed without recursion."""
+        """Returns the nodes whose memory ``node`` may view. Computed without recursion."""
         pending = [] if node in self._bases else [node]
         while pending:
             current = pending[-1]
@@ -80,7 +86,7 @@ def _viewed(node: fx.Node) -> list[fx.Node]:
 
 
 def written_bases(module: fx.GraphModule) -> set[fx.Node]:
-    """The nodes of a graph whose memory it may write to, in its subgraphs too."""
+    """Returns the nodes of a graph whose memory it may write to, in its subgraphs too."""
 
     def writes(node: fx.Node) -> bool:
         inner = (other for body in subgraphs(module, node) for other in all_nodes(body))

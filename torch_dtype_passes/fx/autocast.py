@@ -23,7 +23,7 @@ from ..rules.table import RULES
 from .nodes import all_nodes, arguments_of, op_of, value_of, values_of
 
 # For each device type, the dtype of its autocast, or None where that is off.
-State = Mapping[str, torch.dtype | None]
+AutocastState = Mapping[str, torch.dtype | None]
 STATE_KEY = "torch_dtype_passes.autocast"  # In a node's meta, until its autocast is resolved.
 DEVICES = ("cpu", "cuda", "xpu", "mps")
 _ELIGIBLE = HALVES | {torch.float32}
@@ -31,27 +31,33 @@ _COPIES = (TO_COPY, aten.clone.default, aten._unsafe_view.default)
 _REFUSALS = (RuntimeError, AssertionError, ValueError)
 
 
-def current_state() -> State:
+def current_state() -> AutocastState:
     return {d: torch.get_autocast_dtype(d) for d in DEVICES if torch.is_autocast_enabled(d)}
 
 
 def state_of_region(
     device: str, dtype: Any = None, enabled: bool = True, _cache: Any = None
 ) -> dict[str, torch.dtype | None]:
-    """From the arguments of ``torch.autocast``."""
+    """Returns the state that these arguments of ``torch.autocast`` enter."""
     return {device: (dtype or torch.get_autocast_dtype(device)) if enabled else None}
 
 
 def note_current_state(root: torch.nn.Module) -> None:
-    """For a graph that was just captured: autocast around a capture leaves no region in it."""
+    """Notes the current autocast on a graph that was just captured.
+
+    Autocast around a capture leaves no region in it.
+    """
     if state := current_state():
         for node in all_nodes(root):
             node.meta[STATE_KEY] = state
 
 
 @contextlib.contextmanager
-def entering(state: State) -> Iterator[None]:
-    """Unlike ``torch.autocast``, this works for a device that the machine lacks."""
+def entering(state: AutocastState) -> Iterator[None]:
+    """Enters an autocast state.
+
+    Unlike ``torch.autocast``, this works for a device that the machine lacks.
+    """
     before = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in DEVICES}
     was_caching = torch.is_autocast_cache_enabled()
     try:
@@ -74,7 +80,7 @@ def is_eligible(value: Any, device: str) -> bool:
 
 
 def autocast_device(node: fx.Node) -> str | None:
-    """The device type whose autocast could change this call."""
+    """Returns the device type whose autocast could change this call."""
     op = op_of(node)
     if op is None or not (has_autocast_kernel(op) or is_composite(op)):
         return None
@@ -102,7 +108,7 @@ _effects: dict[Any, Effect | None] = {}
 
 
 def effect_of(node: fx.Node, device: str, low: torch.dtype) -> Effect | None:
-    """None if the op cannot run on fake tensors under autocast."""
+    """Returns what autocast does to the call, or None if it cannot run on fake tensors."""
     key = (node.target, device, low, repr(fx.node.map_arg((node.args, node.kwargs), _outline)))
     if key not in _effects:
         _effects[key] = _observe(node, device, low)
@@ -110,7 +116,10 @@ def effect_of(node: fx.Node, device: str, low: torch.dtype) -> Effect | None:
 
 
 def _outline(operand: fx.Node) -> Any:
-    """What an op's choice of kernels goes by. `einsum` multiplies where an axis has size 1."""
+    """Returns what an op's choice of kernels depends on.
+
+    For example, `einsum` multiplies where an axis has size 1.
+    """
     value = value_of(operand)
     if not isinstance(value, torch.Tensor):
         return type(value)
@@ -142,7 +151,7 @@ class _Run:
 
     @staticmethod
     def of(
-        node: fx.Node, state: State, device: str = "", dtype: torch.dtype | None = None
+        node: fx.Node, state: AutocastState, device: str = "", dtype: torch.dtype | None = None
     ) -> "_Run | None":
         def stand_in(value: Any) -> Any:
             if isinstance(value, torch.SymInt):
@@ -177,7 +186,7 @@ def _floats(values: list[Any]) -> list[torch.dtype]:
 
 
 def recorded_autocast(node: fx.Node) -> torch.dtype | None:
-    """The dtype that the node's recorded result shows autocast to have given its operands."""
+    """Infers from the node's recorded result which dtype autocast gave its operands."""
     device, op = autocast_device(node), op_of(node)
     recorded = next(iter(dtypes_in(node.meta.get("val"))), None)
     if (

@@ -21,7 +21,7 @@ from ..compat.onnx_exporter import default_opset
 from ..compat.operators import OpOverload
 from ..compat.tracing import fake_stand_in, noting, untraced
 from ..compat.trees import tree_map
-from ..reasons import REASON_KEY
+from ..formats.keys import REASON_KEY
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from ..rules.schemas import aten
@@ -39,7 +39,7 @@ def decomposition_table(
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
 ) -> dict[OpOverload, Callable[..., Any]]:
-    """A new table of dtype-faithful decompositions, one function per aten overload.
+    """Returns a new table of dtype-faithful decompositions, one function per aten overload.
 
     Each function promotes its operands, computes in the dtype that ``opmath`` asks for, and returns
     eager's dtype. Where an op translates well as it is, it returns ``NotImplemented``, which makes
@@ -73,7 +73,7 @@ def _decompose(op: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> 
 
 
 def _single_call(op: OpOverload, args: Any, kwargs: Any) -> tuple[fx.Node, dict[fx.Node, Any]]:
-    """The call as the one op of a new graph, and the value given for each of its placeholders."""
+    """Builds a graph of the one call. Returns it with the value of each placeholder."""
     graph = fx.Graph()
     inputs: dict[fx.Node, Any] = {}
 

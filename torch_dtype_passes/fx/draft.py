@@ -17,7 +17,10 @@ from .nodes import mutates, value_of
 
 
 class Draft:
-    """The graphs are copied and the weights shared, so the original is never touched."""
+    """A module that passes may edit.
+
+    Its graphs are copied and its weights shared, so the original is never touched.
+    """
 
     def __init__(self, root: Any) -> None:
         """Edits ``root`` itself. `of_module` and `ProgramDraft` make the copy."""
@@ -33,12 +36,12 @@ class Draft:
         return Draft(copy_modules(module, copy_graph))
 
     def modules(self) -> Iterator[Any]:
-        """Every module that holds a graph, the root first."""
+        """Yields every module that holds a graph, the root first."""
         modules = self.root.modules()
         return (m for m in modules if isinstance(getattr(m, "graph", None), fx.Graph))
 
     def weight(self, node: fx.Node) -> torch.Tensor | None:
-        """The stored tensor that a node stands for."""
+        """Returns the stored tensor that a node stands for."""
         if node.op != "get_attr" or node.graph is not self.root.graph:
             return None
         tensor = operator.attrgetter(str(node.target))(self.root)
@@ -49,20 +52,20 @@ class Draft:
         return is_in_state_dict(self.root, str(node.target))
 
     def read_only_weight(self, node: fx.Node) -> torch.Tensor | None:
-        """The stored tensor, if it has data and the program never writes to it."""
+        """Returns the stored tensor, if it has data and the program never writes to it."""
         tensor = self.weight(node)
         if tensor is None or tensor.is_meta or is_fake(tensor) or node in self.written:
             return None
         return tensor
 
     def constant(self, node: fx.Node) -> torch.Tensor | None:
-        """The stored tensor, if it will hold the same values whenever the program runs."""
+        """Returns the stored tensor, if it will hold the same values whenever the program runs."""
         tensor = self.read_only_weight(node)
         return None if tensor is None or self.is_replaceable(node) else tensor
 
     @functools.cached_property
     def written(self) -> set[fx.Node]:
-        """The nodes whose memory the program writes to."""
+        """Returns the nodes whose memory the program writes to."""
         graph, written = self.root.graph, written_bases(self.root) if self.has_mutation else set()
         # Several nodes may fetch one attribute.
         names = {node.target for node in written if node.op == "get_attr"}
@@ -79,7 +82,10 @@ class Draft:
 
 
 def _record_missing_values(graph: fx.Graph) -> None:
-    """Other libraries insert nodes with no value, and count on the exporter's retrace."""
+    """Fills in missing ``meta["val"]``.
+
+    Other libraries insert nodes without it, and count on the exporter's retrace.
+    """
     for node in graph.nodes:
         is_missing = node.op == "call_function" and "val" not in node.meta and node.users
         if is_missing and all("val" in source.meta for source in node.all_input_nodes):

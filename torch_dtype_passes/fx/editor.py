@@ -10,7 +10,7 @@ from torch import fx
 from ..compat.fakes import recorded_like
 from ..compat.graph_modules import replace_in_long_list
 from ..compat.operators import TO_COPY, OpOverload
-from ..reasons import GUARD_KEY, OP_KEY, REASON_KEY, Reason
+from ..formats.keys import GUARD_KEY, OP_KEY, REASON_KEY, Reason
 from ..rules.schemas import unbind
 from .aliasing import Aliases
 from .draft import Draft
@@ -40,7 +40,7 @@ class Editor:
         serves: fx.Node | None = None,
         dtype: torch.dtype | None = None,
     ) -> fx.Node:
-        """A new node, attributed to the module and source line of the node that it serves.
+        """Returns a new node, attributed to the module and source line of the node that it serves.
 
         It records a value of its own, with the layout of ``like``, in ``dtype`` if that is given.
         """
@@ -107,7 +107,7 @@ class Editor:
     # Casts
 
     def cast(self, node: fx.Node, dtype: torch.dtype, reason: Reason, before: fx.Node) -> fx.Node:
-        """``node`` in ``dtype``. Each value is cast to a dtype once."""
+        """Returns ``node`` in ``dtype``. Each value is cast to a dtype once."""
         if dtype_of(node) == dtype:
             return node
         if (node, dtype) not in self._casts:
@@ -147,7 +147,10 @@ class Editor:
 
 
 def _own_value(like: Any, dtype: torch.dtype | None = None) -> Any:
-    """Other passes take two nodes that record one tensor for aliases of each other."""
+    """Makes a separate recorded value.
+
+    Other passes take two nodes that record one tensor for aliases.
+    """
     if isinstance(like, list | tuple):
         return type(like)(map(_own_value, like))
     return recorded_like(like, dtype or like.dtype) if isinstance(like, torch.Tensor) else like

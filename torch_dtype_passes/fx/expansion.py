@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..compat.fakes import fake_like, trace
+from ..compat.fakes import fake_like, trace_function
 from ..compat.operators import ASSERT_METADATA, TO_COPY
 from ..compat.size_assumptions import tracing_for
 from ..compat.symbols import expression
 from ..errors import DtypeError
-from ..reasons import REASON_KEY, Reason
+from ..formats.keys import REASON_KEY, Reason
 from ..rules.schemas import CASTS
 from .nodes import annotate, dtype_of, mutates, origin_of, value_of
 from .rewriter import Rewriter
@@ -22,7 +22,7 @@ class Expander:
     """Traces a function once for each distinct call; a model's layers repeat their calls."""
 
     def __init__(
-        self, tracer: Callable[..., fx.Graph] = trace, reason: Reason = "lowering"
+        self, tracer: Callable[..., fx.Graph] = trace_function, reason: Reason = "lowering"
     ) -> None:
         self._tracer, self._reason = tracer, reason
         self._templates: dict[Hashable, fx.Graph | None] = {}
@@ -34,7 +34,7 @@ class Expander:
         function: Callable[[dict[str, Any]], Any],
         arguments: dict[str, Any],
     ) -> fx.Graph | None:
-        """The graph that `expand` would insert."""
+        """Returns the graph that `expand` would insert."""
         if (key := (name, describe_call(arguments))) not in self._templates:
             inputs = _nodes_in(arguments)
             self._templates[key] = _trace(self._tracer, function, arguments, inputs, node)
@@ -82,7 +82,7 @@ def _nodes_in(arguments: dict[str, Any]) -> list[fx.Node]:
 
 
 def describe_call(arguments: dict[str, Any]) -> str:
-    """The same for two calls that no op can tell apart on fake tensors."""
+    """Returns a key that is the same for two calls that no op can tell apart on fake tensors."""
     return repr(fx.node.map_arg(arguments, _describe))
 
 

@@ -23,7 +23,7 @@ Dtypes = dict[fx.Node, Any]
 def infer_dtypes(
     exported: ExportedProgram, *, rules: Mapping[OpOverload, Rule] | None = None
 ) -> dict[fx.Node, torch.dtype | tuple[torch.dtype | None, ...]]:
-    """The dtype of every node that makes a tensor, in the graph and in its subgraphs.
+    """Returns the dtype of every node that makes a tensor, in the graph and in its subgraphs.
 
     A node with several outputs maps to a tuple. Only an op without a rule takes its dtype from the
     value that export recorded.

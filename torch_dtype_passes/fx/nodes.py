@@ -1,19 +1,20 @@
 """Reading FX nodes: values, dtypes, origins and cast labels."""
 
 import operator
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
 
 from ..compat.operators import OpOverload
 from ..compat.trees import tree_leaves
 from ..errors import DtypeError
+from ..formats.keys import OP_KEY, REASON_KEY, Reason
 from ..origin import Origin, source_line
-from ..reasons import OP_KEY, REASON_KEY, Reason
 from ..rules.lattice import HALVES
 from ..rules.schemas import CASTS, aten, bind, written_arguments
 
@@ -29,10 +30,33 @@ def require_program(exported: object, function: str) -> None:
         )
 
 
+def input_specs(program: ExportedProgram) -> dict[fx.Node, InputSpec]:
+    """Pairs each placeholder with its entry in the program's signature."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    return dict(zip(nodes, program.graph_signature.input_specs, strict=True))
+
+
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
-    specs = program.graph_signature.input_specs
-    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+    specs = input_specs(program)
+    return [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+
+
+def named_arguments(
+    program: ExportedProgram, leaves: Iterable[Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Arranges one leaf for each user input as positional and keyword arguments, by name."""
+    args, kwargs = program.call_spec.in_spec.unflatten(list(leaves))
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or ()
+    if len(names) < len(args):
+        names = [f"arg{position}" for position in range(len(args))]
+    return dict(zip(names, args, strict=False)), kwargs
+
+
+def reads_only_shape(node: fx.Node) -> bool:
+    """Whether the op needs only the shape and the dtype of its first operand."""
+    name = getattr(packet_of(node), "__name__", "")
+    return name in ("copy", "fill", "zero", "sym_size") or bool(re.search("^new_|_like$", name))
 
 
 def op_of(node: fx.Node) -> OpOverload | None:
@@ -40,18 +64,18 @@ def op_of(node: fx.Node) -> OpOverload | None:
 
 
 def packet_of(node: Any) -> Any:
-    """``aten.add`` for any of its overloads; None for a node that is no op."""
+    """Returns ``aten.add`` for any of its overloads; None for a node that is no op."""
     return getattr(node.target, "overloadpacket", None)
 
 
 def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """The arguments of an operator's node, by name."""
+    """Returns the arguments of an operator's node, by name."""
     assert isinstance(node.target, OpOverload)
     return bind(node.target, node.args, node.kwargs)
 
 
 def value_of(argument: Any) -> Any:
-    """An argument with each node replaced by the value that export recorded for it."""
+    """Returns an argument with each node replaced by the value that export recorded for it."""
     if isinstance(argument, list | tuple):
         return [value_of(item) for item in argument]
     if not isinstance(argument, fx.Node):
@@ -70,13 +94,13 @@ def values_of(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def dtype_of(argument: Any) -> torch.dtype | None:
-    """The dtype of a node that is a tensor; None for anything else."""
+    """Returns the dtype of a node that is a tensor; None for anything else."""
     value = argument.meta.get("val") if isinstance(argument, fx.Node) else None
     return value.dtype if isinstance(value, torch.Tensor) else None
 
 
 def module_stack(node: fx.Node) -> list[tuple[str, Any]]:
-    """The path and class of each module that was running, outermost first."""
+    """Returns the path and class of each module that was running, outermost first."""
     return list((node.meta.get("nn_module_stack") or {}).values())
 
 
@@ -87,7 +111,7 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 def ancestor_ops(node: fx.Node) -> Iterator[str]:
-    """The ops that ``node`` was decomposed from, nearest first."""
+    """Yields the ops that ``node`` was decomposed from, nearest first."""
     if served := node.meta.get("custom", {}).get(OP_KEY):
         yield served
     sources = node.meta.get("from_node")
@@ -97,7 +121,7 @@ def ancestor_ops(node: fx.Node) -> Iterator[str]:
 
 
 def subgraphs(root: torch.nn.Module, node: fx.Node) -> list[fx.GraphModule]:
-    """The graphs that a higher-order op or a module call runs."""
+    """Returns the graphs that a higher-order op or a module call runs."""
     named = [n for n in node.all_input_nodes if n.op == "get_attr"]
     named += [node] if node.op == "call_module" else []
     found = (operator.attrgetter(str(n.target))(root) for n in named)
@@ -105,7 +129,7 @@ def subgraphs(root: torch.nn.Module, node: fx.Node) -> list[fx.GraphModule]:
 
 
 def subgraph_operands(node: fx.Node) -> list[Any]:
-    """What a higher-order op passes to its subgraphs: the arguments after the last of those."""
+    """Returns what a higher-order op passes to its subgraphs: the arguments that follow them."""
     leaves = tree_leaves(node.args)
     is_body = [getattr(leaf, "op", "") == "get_attr" and dtype_of(leaf) is None for leaf in leaves]
     return leaves[max((i + 1 for i, found in enumerate(is_body) if found), default=0) :]
@@ -124,7 +148,7 @@ def mutates(node: fx.Node) -> bool:
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
-    """The operands that the node may write to."""
+    """Returns the operands that the node may write to."""
     if (op := op_of(node)) is None:  # A subgraph may write to any of its inputs.
         has_subgraph = node.op == "call_module" or any(
             source.op == "get_attr" and dtype_of(source) is None for source in node.all_input_nodes
@@ -159,7 +183,7 @@ _AUTOCAST_METHODS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv"
 
 
 def reason_of(node: fx.Node) -> Reason:
-    """A cast's label, or for an unlabelled cast the reason that its history shows."""
+    """Returns a cast's label, or for an unlabelled cast the reason that its history shows."""
     if label := label_of(node):
         return label
     if "torch_fn" not in node.meta:
@@ -191,16 +215,17 @@ def is_stock_opmath(cast: fx.Node) -> bool:
 
 
 def has_a_dynamic_length(layer: fx.Node) -> bool:
-    """Of an LSTM, a GRU or an RNN."""
+    """Whether an LSTM, a GRU or an RNN runs over a dynamic number of steps."""
     arguments = values_of(arguments_of(layer))
     return isinstance(arguments["input"].shape[int(arguments["batch_first"])], torch.SymInt)
 
 
 def require_distinct_inputs(program: ExportedProgram) -> None:
-    """``torch.export`` takes one tensor that is given twice for one input."""
-    specs = program.graph_signature.input_specs
-    pairs = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
-    inputs = [node for node, spec in pairs if not spec.target]
+    """Raises if the program was captured with one tensor as two inputs.
+
+    ``torch.export`` takes those for one input.
+    """
+    inputs = user_inputs(program)
     by_tensor: dict[int, list[fx.Node]] = {}
     for node, leaf in zip(inputs, tree_leaves(program.example_inputs), strict=False):
         if torch.is_tensor(leaf):

@@ -17,7 +17,7 @@ from .draft import Draft, copy_graph
 
 
 class ProgramDraft(Draft):
-    """Its weights are placeholders, and its signature follows the edits."""
+    """A draft of a program. Its weights are placeholders, and its signature follows the edits."""
 
     def __init__(self, exported: ExportedProgram) -> None:
         super().__init__(_Root(exported.graph_module))

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..compat.fakes import run_fake
 from ..compat.operators import OpOverload
-from ..reasons import Reason
+from ..formats.keys import Reason
 from ..rules.lattice import ARITHMETIC, INTEGERS, convert_number, is_lossless
 from ..rules.plan import Plan
 from ..rules.promotion import requested_dtype, result_dtypes
@@ -26,11 +26,11 @@ class Rewriter(Editor):
         self.scalar = Scalars(self).tensor
 
     def call(self, before: fx.Node, op: OpOverload, *args: Any) -> fx.Node:
-        """A new node, whose value comes from running the op on fake tensors."""
+        """Returns a new node, whose value comes from running the op on fake tensors."""
         return self.insert(before, op, args, {}, run_fake(op, value_of(args), {}))
 
     def convert_operands(self, node: fx.Node, plan: Plan) -> dict[str, Any]:
-        """The node's arguments, with operands in the plan's compute dtype and indices in int64."""
+        """Returns the arguments with operands in the compute dtype, and indices in int64."""
         arguments = arguments_of(node)
         values = values_of(arguments)
         asked = requested_dtype(arguments) is not None

@@ -11,7 +11,7 @@ from ..compat.fakes import fake_like
 from ..compat.operators import ITEM
 from ..compat.symbols import is_never_negative
 from ..compat.trees import tree_leaves
-from ..reasons import REASON_KEY, Reason
+from ..formats.keys import REASON_KEY, Reason
 from ..rules.schemas import aten
 from .editor import Editor
 from .nodes import annotate, value_of
@@ -50,7 +50,7 @@ class Scalars:
         self._scalars: dict[tuple[Any, ...], fx.Node] = {}
 
     def tensor(self, number: Any, dtype: torch.dtype, reason: Reason, before: fx.Node) -> fx.Node:
-        """A Python number, or a node that is a symbolic one, as a 0-dim tensor."""
+        """Returns a Python number, or a node that is a symbolic one, as a 0-dim tensor."""
         like = self._a_tensor_near(before)
         key = (number if isinstance(number, fx.Node) else repr(number), dtype, like.device)
         if key not in self._scalars:
@@ -92,6 +92,6 @@ class Scalars:
 
     @staticmethod
     def _a_tensor_near(node: fx.Node) -> torch.Tensor:
-        """A new scalar takes its device and its fake mode."""
+        """Finds a recorded tensor from which a new scalar takes its device and its fake mode."""
         values = (tree_leaves(n.meta.get("val")) for n in itertools.chain([node], node.graph.nodes))
         return next(v for leaves in values for v in leaves if isinstance(v, torch.Tensor))

@@ -14,13 +14,13 @@ from onnxscript import rewriter
 from onnxscript.rewriter import MatchResult
 
 from ..rules.lattice import FLOATS, INTEGRAL
-from .graphs import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
+from .graph.nodes import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
 
 _PLAIN = FLOATS | INTEGRAL
 
 
 def _has_no_empty_axis(root: ir.Node, _: MatchResult) -> bool:
-    """A shape cannot hold both -1 and 0."""
+    """Whether no axis is empty. A target shape cannot hold both -1 and 0."""
     return 0 not in list(root.outputs[0].shape or ())
 
 
@@ -34,18 +34,24 @@ def _converts_as_numpy_does(root: ir.Node) -> bool:
 
 
 def _has_no_negative_zeros(root: ir.Node, _: MatchResult) -> bool:
-    """A negative ``alpha`` makes them, and adding the bias would turn them into 0.0."""
+    """Whether the product has no negative zeros.
+
+    A negative ``alpha`` makes them, and adding the bias would turn them into 0.0.
+    """
     return root.attributes.get_float("alpha", 1.0) > 0
 
 
 def _fills_with_zeros(root: ir.Node, match: MatchResult) -> bool:
-    """The pattern matches a ConstantOfShape with any value."""
+    """Whether the fill is zero. The pattern matches a ConstantOfShape with any value."""
     has_value = any("value" in node.attributes for node in match.nodes)
     return not has_value and TO_TORCH.get(root.outputs[0].dtype) in _PLAIN
 
 
 def _is_plain_rms_norm(_: ir.Node, match: MatchResult) -> bool:
-    """A weight for each channel, one dtype around it, and float32 inside, as its epsilon is."""
+    """Whether it has a weight for each channel, one dtype around it, and float32 inside.
+
+    The op's epsilon is float32.
+    """
     x, scale, epsilon = (match.bindings[name] for name in ("x", "scale", "epsilon"))
     (power,) = (node for node in match.nodes if is_op(node, "Pow"))
     return bool(
@@ -59,7 +65,10 @@ def _is_plain_rms_norm(_: ir.Node, match: MatchResult) -> bool:
 
 
 def _has_an_angle_for_each_pair(_: ir.Node, match: MatchResult) -> bool:
-    """RotaryEmbedding does not broadcast its angles, as the ops that it replaces do."""
+    """Whether the angles need no broadcast.
+
+    RotaryEmbedding has none, unlike the ops that it replaces.
+    """
     x, angles = match.bindings["x"], match.bindings["freqs"]
     batch, _heads, length, depth = x.shape
     is_known = all(getattr(size, "value", size) is not None for size in (batch, length))

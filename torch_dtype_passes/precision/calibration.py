@@ -1,63 +1,99 @@
-"""The samples with their float32 answers, and the error against those."""
+"""The calibration samples with their float32 answers, and the error against those."""
 
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.trees import tree_leaves
-from ..fx.execution import tensors_in
-from ..verification.measure import by_metric, count_not_finite, worst_error
-from ..verification.samples import Call
+from ..comparison.program.cases import positions_in_onnx
+from ..fx.interpreter import tensors_in
+from ..metrics.error import by_metric, count_not_finite, worst_error
 from .options import Options
 
 
+class Sample(NamedTuple):
+    """One calibration sample. For an ONNX file, the last two fields repeat the first two.
+
+    Attributes:
+        feeds: The inputs of the float32 graph.
+        outputs: What that graph gives for them.
+        arguments: The model's own arguments, flattened.
+        answer: The model's own result, flattened. It may hold constants that the graph lacks.
+    """
+
+    feeds: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    arguments: list[Any]
+    answer: list[Any]
+
+
 class Calibration:
-    """The samples and their answers, kept in files so that only one is in memory at a time."""
+    """Keeps the samples in files, so that only one is in memory at a time.
+
+    Args:
+        as_result: Gives a flattened answer the structure that the user's metric expects.
+        states: How many of a graph's last outputs are the next values of its state.
+    """
 
     def __init__(
-        self,
-        as_call: Callable[[list[Any]], Any],
-        as_result: Callable[[list[Any]], Any],
-        options: Options,
-        folder: str,
+        self, as_result: Callable[[list[Any]], Any], states: int, options: Options, folder: str
     ) -> None:
-        """The two functions give flattened inputs and outputs their structure."""
-        self._as_call, self._as_result, self._folder = as_call, as_result, Path(folder)
+        self._as_result, self._states, self._folder = as_result, states, Path(folder)
         self._half, self._metric = options.half, options.metric
-        self.order: list[int] = []  # The samples' numbers, the hardest first.
+        self._order: list[int] = []  # The samples' numbers, the hardest first.
         self.has_elements = False  # Whether any answer has something to compare.
 
-    def add(self, call: Call, outputs: Sequence[Any]) -> None:
+    def add(self, sample: Sample) -> None:
         # torch's own writer would report a full disk as a failed assertion.
-        torch.save([tree_leaves(tuple(call)), list(outputs)], buffer := io.BytesIO())
-        (self._folder / str(len(self.order))).write_bytes(buffer.getbuffer())
-        self.has_elements |= any(value.numel() for value in tensors_in(outputs))
-        self.order.append(len(self.order))
+        torch.save(list(sample), buffer := io.BytesIO())
+        (self._folder / str(len(self._order))).write_bytes(buffer.getbuffer())
+        self.has_elements |= any(value.numel() for value in tensors_in(sample.answer))
+        self._order.append(len(self._order))
 
-    def __iter__(self) -> Iterator[tuple[int, Call, list[Any]]]:
-        for number in list(self.order):
-            leaves, outputs = torch.load(self._folder / str(number), weights_only=True)
-            yield number, Call(*self._as_call(leaves)), outputs
+    def __iter__(self) -> Iterator[tuple[int, Sample]]:
+        for number in list(self._order):
+            yield number, Sample(*torch.load(self._folder / str(number), weights_only=True))
 
-    def worst(self, error_on: Callable[[Call, list[Any]], float], goal: float = math.inf) -> float:
-        """The largest error. It stops at the first sample beyond ``goal``."""
+    @property
+    def hardest(self) -> Sample:
+        return next(iter(self))[1]
+
+    def worst(self, error_on: Callable[[Sample], float], goal: float = math.inf) -> float:
+        """Returns the largest error. It stops at the first sample that is beyond ``goal``."""
         worst = -math.inf
-        for number, call, want in self:
-            if (error := error_on(call, want)) > worst:
+        for number, sample in self:
+            if (error := error_on(sample)) > worst:
                 worst = error
-                self.order.insert(0, self.order.pop(self.order.index(number)))
+                self._order.insert(0, self._order.pop(self._order.index(number)))
             if error > goal:
                 break
         return worst
 
-    def error(self, got: Sequence[Any], want: Sequence[Any]) -> float:
+    def error_against_graph(self, outputs: Sequence[torch.Tensor], sample: Sample) -> float:
+        """Compares with the float32 graph, for a search.
+
+        Only rounding sets the two apart, and no random number or tie does.
+        """
+        return self._error(outputs, self._placed(sample.outputs, sample), sample)
+
+    def error_against_answer(self, outputs: Sequence[torch.Tensor], sample: Sample) -> float:
+        return self._error(outputs, sample.answer, sample)
+
+    def _placed(self, outputs: Sequence[torch.Tensor], sample: Sample) -> list[Any]:
+        """Puts a graph's outputs in their places in the answer, and its state after them."""
+        placed, own = list(sample.answer), len(outputs) - self._states
+        for position, value in zip(positions_in_onnx(placed, own), outputs[:own], strict=True):
+            placed[position] = value
+        return [*placed, *outputs[own:]]
+
+    def _error(self, outputs: Sequence[torch.Tensor], want: list[Any], sample: Sample) -> float:
+        got = self._placed(outputs, sample)
         pairs = [pair for pair in zip(got, want, strict=True) if torch.is_tensor(pair[1])]
         if self._metric is None:
             return worst_error([ours for ours, _ in pairs], tensors_in(want), self._half)
         if any(count_not_finite(*pair) for pair in pairs):  # A metric may overlook them.
             return math.inf
-        return by_metric(self._metric, self._as_result, got, want, like=want)
+        return by_metric(self._metric, self._as_result, got, want, like=sample.answer)

@@ -20,21 +20,21 @@ class Casts:
                 self._in_half.update(op.inputs if op in self.lowered else ())
 
     def is_needed_for(self, value: Op) -> bool:
-        if not value.is_float or _results(value) != [value]:
+        if not value.is_float:
             return False
         if value.kind in Kind.STORED:  # It is stored in the dtype that its readers want.
             return 0 < self._in_half[value] < self._readers[value]
-        is_half = _producer(value) in self.lowered
+        is_half = value in self.lowered
         return self._in_half[value] != (self._readers[value] if is_half else 0)
 
     @property
     def elements(self) -> int:
-        """How many numbers the casts convert in one run."""
+        """Returns how many numbers the casts convert in one run."""
         return sum(op.elements for op in self.view.ops if self.is_needed_for(op))
 
     def widen_if_cheaper(self, group: Collection[Op]) -> None:
         operands = [value for op in group for value in op.inputs]
-        values = {*operands, *(value for op in group for value in _results(op))}
+        values = {*operands, *group}
         before = sum(map(self.is_needed_for, values))
         self.lowered.difference_update(group)
         self._in_half.subtract(operands)
@@ -44,7 +44,7 @@ class Casts:
 
 
 def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
-    """The ``allowed`` ops in half, without the cheap ones whose casts cost more than half saves."""
+    """Lowers the ``allowed`` ops, but for cheap ones whose casts cost more than half saves."""
     casts = Casts(view, allowed)
     if any(op.is_layer for op in casts.lowered):
         for region in list(_half_regions(view, casts.lowered)):
@@ -56,20 +56,12 @@ def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
     return casts
 
 
-def _producer(value: Op) -> Op:
-    return value.inputs[0] if value.kind is Kind.PART else value
-
-
-def _results(op: Op) -> list[Op]:
-    return op.users if op.users and op.users[0].kind is Kind.PART else [op]
-
-
 def _half_regions(view: View, lowered: set[Op]) -> Iterator[list[Op]]:
-    """The groups of half ops that float values connect."""
+    """Yields the groups of half ops that float values connect."""
 
     def neighbours(op: Op) -> list[Op]:
-        users = (user for value in _results(op) if value.is_float for user in value.users)
-        return [near for near in (*map(_producer, op.float_inputs), *users) if near in lowered]
+        users = op.users if op.is_float else ()
+        return [near for near in (*op.float_inputs, *users) if near in lowered]
 
     seen: set[Op] = set()
     for start in view.candidates:

@@ -1,71 +1,52 @@
 """Runs a lowered graph with true half rounding, and on the runner."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
-from ..backends.default_session import default_session_failure
-from ..backends.real.process import BackendError
-from ..backends.target import backend_for
+from ..comparison.checker import Checker
 from ..errors import DtypeError
-from ..exporter.call_record import CallRecord
-from ..onnx.graphs import is_op, opset_of
-from ..origin import Origin
-from ..verification.cases import positions_in_onnx
-from ..verification.checking import Checker
-from ..verification.findings import Findings
-from ..verification.protocols import Reference
-from ..verification.real_backend import RealRunner, file_of, name_of_runner
-from ..verification.samples import Call
-from .calibration import Calibration
+from ..onnx.graph.nodes import is_op, opset_of
+from ..runtime.default_session import default_session_failure
+from ..runtime.real.process import BackendError
+from ..runtime.real.runner import RealRunner, file_of, name_of_runner
+from ..targets.target import backend_for
+from .calibration import Calibration, Sample
 from .options import Options
+from .sources.source import Source
 
-# Only `verify` can follow the graph's choice among ties, its random numbers and its state.
+# Only a full baseline can follow the graph's choice among ties, and its random numbers.
 _CHOOSES = """TopK ArgMax ArgMin Bernoulli Dropout Multinomial RandomNormal RandomNormalLike
 RandomUniform RandomUniformLike""".split()
 _DRAWS = 3
 
 
 class FinalCheck:
-    """A lowered ONNX graph, beside the reference that ``case_of`` gives for a sample."""
+    """Compares a lowered ONNX graph with the right answers of its source."""
 
     def __init__(
-        self,
-        model: ir.Model,
-        case_of: Callable[[Call], Reference],
-        calibration: Calibration,
-        options: Options,
-        *,
-        follows_choices: bool,
+        self, model: ir.Model, source: Source, calibration: Calibration, options: Options
     ) -> None:
-        self.model, self._case, self._calibration, self._options = (
-            model,
-            case_of,
-            calibration,
-            options,
-        )
+        self.model, self._source = model, source
+        self._calibration, self._options = calibration, options
         backend = backend_for(options.target, opset_of(model))
         self._checker = Checker(
             model, None, backend, options.tolerance, options.metric, is_lowered=True
         )
         chooses = any(is_op(node, *_CHOOSES) for node in model.graph.all_nodes())
-        has_state = bool((record := CallRecord.of_model(model)) and record.state)
-        self._needs_verify = follows_choices and (chooses or has_state)
-        self._is_simulated = True
+        self._needs_baseline = source.has_eager and (chooses or source.states > 0)
         self.runner_error: float | None = None
 
     def error(self) -> float:
-        """The worst on the samples. Raises if the graph cannot be run, or not compared."""
+        """Returns the worst on the samples. Raises if the graph cannot be run, or not compared."""
         run_file, tolerance = self._options.runner, self._options.tolerance
         try:
             error = self._simulated()
         except (DtypeError, ImportError):
             if run_file is None:
                 raise
-            error, self._is_simulated = 0.0, False
+            error = 0.0
         if run_file is None or error > tolerance:  # A real backend may take long to load it.
             return error
         self._options.progress.step(f"Running it on {name_of_runner(run_file)}")
@@ -90,34 +71,30 @@ class FinalCheck:
         return error
 
     def _worst(self, checker: Checker) -> float:
-        return self._calibration.worst(lambda *sample: self._error_on(checker, *sample))
+        return self._calibration.worst(functools.partial(self._error_on, checker))
 
     def require_loadable(self) -> None:
-        """The simulation fuses nothing, so only a real session can tell."""
+        """Raises unless a default session loads the graph.
+
+        The simulation fuses nothing, so only a real one can tell.
+        """
         if failure := default_session_failure(self.model, self._options.target.base):
             raise DtypeError(
                 f"A default onnxruntime session would not load the lowered graph ({failure}). "
                 "Keep the ops that it names in float32, with keep_float32=."
             )
 
-    def culprit(self) -> Origin | None:
-        """Where the graph first exceeds the tolerance on the hardest sample."""
-        if not self._is_simulated:
-            return None
-        _, call, _ = next(iter(self._calibration))
-        found = Findings(self._checker, self._checker.check(self._case(call))).first
-        return Origin(found.op, found.module, found.source) if found else None
-
-    def _error_on(self, checker: Checker, call: Call, want: list[Any]) -> float:
-        case = self._case(call)
-        if self._needs_verify:
-            result = checker.check(case)
-            if any(output.is_random for output in result.outputs):
-                raise DtypeError(f"it draws other random numbers in {result.baseline.random[0]}")
-            judged = result.outputs[-1:] if checker.metric else result.outputs
-            return max(output.error for output in judged)
-        runner, got = checker.only_runner or checker.runner, list(want)
-        results = runner(*case.feeds(checker.inputs, None))
-        for position, value in zip(positions_in_onnx(want, len(results)), results, strict=True):
-            got[position] = value
-        return self._calibration.error(got, want)
+    def _error_on(self, checker: Checker, sample: Sample) -> float:
+        case = self._source.case(sample.arguments, self.model)
+        if not self._needs_baseline:
+            runner = checker.only_runner or checker.runner
+            outputs = runner(*case.feeds(checker.inputs, None))
+            return self._calibration.error_against_answer(outputs, sample)
+        result = checker.check(case)
+        if any(output.is_random for output in result.outputs):
+            raise DtypeError(
+                f"The graph draws other random numbers than eager in {result.baseline.random[0]}, "
+                "so no error can be measured. Make those numbers an input of the model."
+            )
+        judged = result.outputs[-1:] if checker.metric else result.outputs
+        return max(output.error for output in judged)

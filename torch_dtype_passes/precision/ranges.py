@@ -1,10 +1,10 @@
-"""How large each value gets on the samples."""
+"""The range of each value on the samples."""
 
 from dataclasses import dataclass, field
 
 import torch
 
-from ..verification.sketches import extremes
+from ..metrics.sketches import extremes
 from .view.kinds import Kind
 from .view.ops import Op
 
@@ -28,7 +28,7 @@ class Ranges:
     averages: dict[Op, bool] = field(default_factory=dict)
 
     def note_matmul(self, op: Op, left: torch.Tensor, right: torch.Tensor) -> None:
-        """As when an alignment picks one phoneme for each frame."""
+        """Notes whether a factor's weights sum to 1, as those of an alignment do."""
         if min(left.ndim, right.ndim) > 1 and left.numel() and right.numel():
             totals = (x.abs().sum(axis).max().item() for x, axis in ((left, -1), (right, -2)))
             is_average = left.shape[-1] > 1 and any(abs(total - 1) < 1e-4 for total in totals)

@@ -20,7 +20,10 @@ class Region:
 
 
 def find_regions(facts: Facts) -> list[Region]:
-    """Those that several layers feed, as a residual stream, or that keep a layer in float32."""
+    """Finds the regions that are worth scaling.
+
+    Several layers feed one, as they do a residual stream, or it keeps a layer in float32.
+    """
     ops = [op for op in facts.view.main if _is_computed(op)]
     large = [op for op in ops if facts.largest(op) > facts.highest]
     if not large:
@@ -62,8 +65,6 @@ def _pins_a_layer(facts: Facts, members: list[Op]) -> bool:
 
 
 def _with_the_same_factor(facts: Facts, op: Op) -> list[Op]:
-    if op.kind is Kind.PART:
-        return op.data if op.data[0].kind in Kind.KEEPS_A_FACTOR else []
     if op.kind in Kind.KEEPS_A_FACTOR or op.power == 1:
         return op.data
     if op.kind not in Kind.MULTIPLY | Kind.DIVIDE | Kind.PRODUCT:

@@ -17,10 +17,10 @@ class Predictor(Protocol):
     retries: int  # How often widened layers may be tried in half again, and as often the cheap ops.
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
-        """The worst error. It may stop at the first sample that is beyond ``goal``."""
+        """Returns the worst error. It may stop at the first sample that is beyond ``goal``."""
 
     def harm(self, lowered: Collection[Op]) -> Mapping[Op, float]:
-        """Each op's share of the squared error."""
+        """Returns each op's share of the squared error."""
 
 
 class Search:
@@ -45,7 +45,7 @@ class Search:
         self._progress, self._may_give_up = progress, may_give_up
         self._ranking: list[tuple[Op, float]] | None = None
         self._count = 0  # How many of the ranking are widened.
-        self._narrowed: set[Op] = set()  # And which of those are half after all.
+        self._narrowed: set[Op] = set()  # These widened ops are half after all.
         self._retried: set[Op] = set()
         self._undos = 0
         self.lowered = with_few_casts(view, self._allowed).lowered
@@ -61,13 +61,10 @@ class Search:
 
     @property
     def kept(self) -> dict[Op, str]:
-        """Each candidate that stays in float32, and why."""
+        """Returns each candidate that stays in float32, and why."""
         reasons = dict.fromkeys(set(self._view.candidates) - self.lowered, "that saves casts")
         reasons |= dict.fromkeys(self._widened, "its rounding error would break the tolerance")
         return reasons | self._fixed
-
-    def keep(self, ops: Collection[Op], why: str) -> None:
-        self._fixed |= dict.fromkeys(ops, why)
 
     def reach(self, goal: float) -> None:
         """Widens the ops that do the most harm for their cost, until the error meets ``goal``."""
@@ -76,7 +73,7 @@ class Search:
             # Squared errors add up, so this much of the harm has to go.
             share = 0.5 if math.isinf(self.error) else 1 - 0.9 * (goal / self.error) ** 2
             if not (self.widen(min(share, 0.95)) or self.undo_narrowing()):
-                self._try(math.inf)  # For the error on all samples.
+                self._try(math.inf)  # This measures the error on all samples.
                 return
             self._try(goal)
 
@@ -94,7 +91,7 @@ class Search:
         return bool(remaining)
 
     def narrow_again(self, goal: float) -> None:
-        """Harm is only an estimate of the L2 error, so widened ops are tried in half again.
+        """Tries widened ops in half again, since their harm was only an estimate of the L2 error.
 
         The layers and the cheap ops go as a group each, first the one that would save more.
         """
@@ -143,7 +140,7 @@ class Search:
         return self.error
 
     def _cost_with(self, narrowed: Collection[Op]) -> float:
-        """The shares of the work and of the weights in float32, and of the values that are cast."""
+        """Adds up the shares of the work and the weights in float32, and of the cast values."""
         casts = with_few_casts(self._view, self._allowed | set(narrowed))
         wide = (op for op in self._view.candidates if op not in casts.lowered)
         return sum(map(self._cost_of, wide)) + casts.elements / self._all_elements
@@ -152,13 +149,13 @@ class Search:
         return op.work / self._all_work + _weight_size(op) / self._all_weights
 
     def _rank(self) -> list[tuple[Op, float]]:
-        """Most harm for the cost first."""
+        """Orders the half ops by their harm for their cost, the highest first."""
         ops = [op for op in self._view.candidates if op in self.lowered]
         self._progress.step("Finding the ops whose rounding does the most harm")
         harm = self._predictor.harm(self.lowered)
 
         def cost(op: Op) -> float:
-            """Alone in float32, it needs a cast of each operand and of its result."""
+            """Counts a cast of each operand and of the result, as if it were alone in float32."""
             cast = (value for value in (op, *op.float_inputs) if not value.is_stored)
             casts = sum(value.elements for value in cast) / self._all_elements
             return self._cost_of(op) + (casts + 1 / len(ops)) / 20
@@ -168,7 +165,7 @@ class Search:
         worthwhile = worthwhile or [op for op in order if op.kind not in Kind.EXACT]
         last = min(worthwhile or order, key=harm.__getitem__, default=None)
         ranking = [(op, harm[op]) for op in order if op is not last]
-        if self._may_give_up:  # Also those that were float32 only to save casts.
+        if self._may_give_up:  # Then the ops that were float32 only to save casts rank too.
             rest = (op for op in self._view.candidates if op is last or op not in self.lowered)
             ranking += [(op, 0.0) for op in rest]
         return ranking

@@ -1,168 +1,99 @@
-"""Predicts the lowered ONNX graph's outputs by rounding a float32 run where that graph rounds."""
+"""Predicts the error of a choice of half ops, by rounding a run of the float32 graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import torch
-from torch import fx
-from torch.export import ExportedProgram
 
-from ..backends.rounding import Rounding, rounded
-from ..compat.programs import flat_inputs
-from ..compat.symbols import example_size
-from ..compat.trees import tree_flatten, tree_leaves, tree_map
-from ..fx.execution import Execution, own_random_numbers, tensors_in
-from ..fx.nodes import op_of
-from ..rules.schemas import bind
-from ..verification.measure import worst_error
-from ..verification.samples import Call
-from .calibration import Calibration
-from .options import ProgramOptions
-from .preparing import widened
-from .view.of_program import ProgramView
+from ..onnx.graph.nodes import MOVES_VALUES, is_op, operand
+from ..runtime.errors import RunError
+from ..runtime.half_nodes import HalfNodes
+from ..runtime.interpreter import is_float32
+from ..runtime.rounding import rounded
+from ..runtime.single_nodes import Run
+from .analysis import Analysis
+from .calibration import Calibration, Sample
 from .view.ops import Op
 
 
-class Simulation(Execution):
-    """Runs the float32 program as if the ops in ``lowered`` ran in half.
+class Simulation:
+    """Runs the float32 graph of ``analysis`` as if some of its groups ran in half.
 
-    The layers in ``half_weights`` read rounded weights, whatever they run in. With no ``rounding``
-    that is also all that happens to those in ``lowered``.
+    Args:
+        half_weights: The layers that read rounded weights, whatever dtype they run in.
+        only_weights: Whether that is also all that happens to the lowered layers.
     """
 
     def __init__(
         self,
-        view: ProgramView,
-        lowered: Collection[Op],
-        rounding: Rounding | None,
-        half_weights: Collection[Op] = (),
-    ) -> None:
-        super().__init__(view.draft)
-        self.plans = {node: view.half_plans[node] for node in map(view.nodes.__getitem__, lowered)}
-        self._view, self._rounding = view, rounding
-        self._half_weights = {view.nodes[op] for op in half_weights}
-
-    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        call = self.call_in_half if node in self.plans else self.call_in_float32
-        return call(node, args, kwargs)
-
-    def call_in_float32(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if node in self._half_weights:
-            return self._with_half_weights(node, args, kwargs)
-        return super().call(node, args, kwargs)
-
-    def call_in_half(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._rounding is None:
-            return self._with_half_weights(node, args, kwargs)
-        op = op_of(node)
-        assert op is not None
-        result = self._rounding.call(op, bind(op, args, kwargs), self.plans[node])
-        return _laid_out_like(result, node.meta["val"])
-
-    def _with_half_weights(self, node: fx.Node, *operands: Any) -> Any:
-        weights = [self._view.nodes[op] for op in self._view.op_at[node].learned_tables]
-        half, (leaves, spec) = self._view.half_plans[node].compute, tree_flatten(operands)
-        sources = tree_leaves((node.args, node.kwargs))
-        pairs = zip(leaves, sources, strict=True)
-        leaves = [rounded(value, half) if source in weights else value for value, source in pairs]
-        return super().call(node, *spec.unflatten(leaves))
-
-
-def _laid_out_like(value: Any, recorded: Any) -> Any:
-    """A later view may count on eager's strides."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    strides = [example_size(stride) or 0 for stride in recorded.stride()]
-    order = sorted(range(value.ndim), key=strides.__getitem__, reverse=True)
-    return value.permute(order).contiguous().permute([order.index(d) for d in range(value.ndim)])
-
-
-class _Attribution(Simulation):
-    """Runs in float32, and weighs each node's own half error by the outputs' gradient."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.local = dict.fromkeys(self.plans, 0.0)
-        self.weighted = dict.fromkeys(self.plans, 0.0)
-
-    def take(self, node: fx.Node, value: Any) -> Any:
-        return value.detach() if node in self.draft.inputs and torch.is_tensor(value) else value
-
-    def call(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if node in self.plans:  # First, so that both calls draw the same random numbers.
-            with torch.no_grad(), own_random_numbers(tensors_in(args)):
-                approximate = tensors_in(self.call_in_half(node, args, kwargs))
-        exact = self.call_in_float32(node, args, kwargs)
-        if node in self.plans:
-            with torch.no_grad():
-                error = worst_error(approximate, tensors_in(exact), self.plans[node].compute)
-                self.local[node] = min(error, 1.0) ** 2
-            for want, got in zip(tensors_in(exact), approximate, strict=True):
-                if want.dtype == torch.float32 and want.shape == got.shape:
-                    self._weigh(node, want, (got - want.detach()).nan_to_num(0, 0, 0))
-                elif self.local[node]:  # A decision flipped, and has no gradient.
-                    self.weighted[node] += self.local[node]
-        return exact
-
-    def _weigh(self, node: fx.Node, value: torch.Tensor, error: torch.Tensor) -> None:
-        def add_up(gradient: torch.Tensor | None) -> None:
-            if gradient is not None:
-                self.weighted[node] += (
-                    (gradient * error).nan_to_num(0, 0, 0).double().square().sum().item()
-                )
-
-        (value if value.requires_grad else value.requires_grad_()).register_hook(add_up)
-
-
-class SimulatedHalf:
-    """The search's `Predictor` for a program. The last two arguments are those of `Simulation`."""
-
-    retries = 24
-
-    def __init__(
-        self,
-        program: ExportedProgram,
-        view: ProgramView,
+        analysis: Analysis,
         calibration: Calibration,
-        options: ProgramOptions,
-        rounding: Rounding | None,
         half_weights: Collection[Op] = (),
+        only_weights: bool = False,
     ) -> None:
-        self._program, self._view = program, view
-        self._calibration, self._interface = calibration, options.interface
-        self._how = rounding, half_weights
+        self._source, self._groups = analysis.source, analysis.groups
+        self._view, self._half = analysis.source.view, analysis.facts.half
+        self._calibration, self._only_weights = calibration, only_weights
+        self._half_weights = self._groups.candidates_in(half_weights)
+        self._half_nodes = HalfNodes(self._source.backend, self._half)
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
-        simulation, calibration = Simulation(self._view, lowered, *self._how), self._calibration
+        """Returns the worst error. It stops at the first sample that is beyond ``goal``."""
+        step = functools.partial(self.step, self._groups.candidates_in(lowered))
+        input_dtypes, output_dtypes = self._source.half_io
 
-        def error_on(call: Call, want: list[Any]) -> float:
-            results = simulation.outputs(self._inputs(call))
-            pairs = zip(results, self._interface.outputs, strict=True)
-            return calibration.error([rounded(v, half) if half else v for v, half in pairs], want)
+        def error_on(sample: Sample) -> float:
+            try:
+                outputs = self._source.reference.run(_rounded(sample.feeds, input_dtypes), step)
+            except RunError:  # Rounding has moved an index or a size.
+                return math.inf
+            return self._calibration.error_against_graph(_rounded(outputs, output_dtypes), sample)
 
-        return calibration.worst(error_on, goal)
+        return self._calibration.worst(error_on, goal)
 
-    def harm(self, lowered: Collection[Op]) -> dict[Op, float]:
-        """From one forward and one backward pass, on the hardest sample."""
-        attribution, generator = (
-            _Attribution(self._view, lowered, *self._how),
-            torch.Generator().manual_seed(0),
-        )
-        _, hardest, _ = next(iter(self._calibration))
-        try:
-            results = tensors_in(attribution.outputs(self._inputs(hardest), grad=True))
-            outputs = [result for result in results if result.requires_grad]
-            # A random direction stands for all of them.
-            directions = [
-                torch.randn(o.shape, generator=generator).to(o) / (o.detach().norm() or 1)
-                for o in outputs
-            ]
-            torch.autograd.backward(outputs, directions)
-            harm = {n: h + 1e-3 * attribution.local[n] for n, h in attribution.weighted.items()}
-        except (AssertionError, RuntimeError):  # An op has no derivative, so local errors must do.
-            harm = attribution.local
-        return {self._view.op_at[node]: share for node, share in harm.items()}
+    def step(
+        self, lowered: set[Op], node: ir.Node, operands: list[Any], run: Run, others: bool = True
+    ) -> list[Any]:
+        """Runs one node. Without ``others``, no op outside ``lowered`` rounds even its weights."""
+        op = self._view.op_at[node.outputs[0]]
+        if op in lowered and not self._only_weights:
+            return self._in_half(lowered, op, node, operands, run)
+        if op in lowered or (others and op in self._half_weights):
+            return self._with_half_weights(op, node, operands, run)
+        return run(operands)
 
-    def _inputs(self, call: Call) -> Sequence[Any]:
-        as_taken = tuple(self._interface.narrowed(self._program, call))
-        return flat_inputs(self._program, *tree_map(widened, as_taken))
+    def _with_half_weights(self, op: Op, node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
+        to_half, tables = self._half_nodes.rounded, op.learned_tables
+        if tables and is_op(node, *MOVES_VALUES):  # A table is too large to round whole.
+            return list(map(to_half, run(operands)))
+        pairs = zip(node.inputs, operands, strict=True)
+        return run([to_half(x) if v and self._view.op_at[v] in tables else x for v, x in pairs])
+
+    def _in_half(
+        self, lowered: set[Op], op: Op, node: ir.Node, operands: list[Any], run: Run
+    ) -> list[Any]:
+        view, to_half, operands = self._view, self._half_nodes.rounded, list(operands)
+        halves = view.half_operands[node]
+        wide = [i for i in halves if view.op_at[operand(node, i)] not in lowered]
+        if is_op(node, *MOVES_VALUES):
+            return list(map(to_half, run(operands))) if wide else run(operands)
+        is_masking = op in self._groups.self_masking
+        for position in wide:
+            if is_masking or position in view.masks_of(node):
+                operands[position] = self._in_range(operands[position])
+            operands[position] = to_half(operands[position])
+        if is_masking:
+            return [to_half(self._in_range(x) if is_float32(x) else x) for x in run(operands)]
+        return self._half_nodes.run(node, halves, operands, run)
+
+    def _in_range(self, mask: np.ndarray) -> np.ndarray:
+        """Raises a finite mask to the lowest half number, as its lowered form does."""
+        return np.where(np.isneginf(mask), mask, mask.clip(min=torch.finfo(self._half).min))
+
+
+def _rounded(tensors: Sequence[Any], halves: Sequence[torch.dtype | None]) -> list[Any]:
+    return [rounded(x, half) if half else x for x, half in zip(tensors, halves, strict=True)]

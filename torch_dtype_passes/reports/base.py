@@ -21,22 +21,22 @@ from ..atomic import staged
 class Report(abc.ABC):
     @abc.abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain data."""
+        """Returns the report as plain data."""
 
     @abc.abstractmethod
     def summary(self) -> dict[str, Any]:
-        """The few facts that a script needs, as plain data."""
+        """Returns the few facts that a script needs, as plain data."""
 
     @abc.abstractmethod
     def _html_context(self) -> dict[str, Any]: ...
 
     def to_json(self, *, summary: bool = False) -> str:
-        """Strict JSON: a number that is not finite is the string "inf", "-inf" or "nan"."""
+        """Returns strict JSON. A number that is not finite is the string "inf", "-inf" or "nan"."""
         data = self.summary() if summary else self.to_dict()
         return json.dumps(_finite(data), indent=2, allow_nan=False)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One self-contained page, also written to ``path`` if that is given."""
+        """Returns one self-contained page, also written to ``path`` if that is given."""
         page = _template().render(whole_page=True, **self._html_context())
         if path is not None:
             with staged(path) as staging:

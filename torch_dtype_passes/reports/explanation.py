@@ -13,18 +13,20 @@ from torch.export import ExportedProgram
 
 from ..compat.symbols import example_size
 from ..compat.tracing_lock import graph_work
-from ..fx import nodes
-from ..onnx import graphs, metadata
-from ..onnx.loading import AnyModel, as_model
-from ..onnx.lowering_record import LoweringRecord, Scale, lowering_record_of
+from ..exporter.passes.copy_fx_notes import CopyFxNotes
+from ..exporter.records import lowering_record_of
+from ..formats.keys import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
+from ..formats.lowering_record import LoweringRecord, Scale
+from ..formats.plan import PrecisionPlan
+from ..fx.nodes import all_nodes, is_cast, origin_of, reason_of, value_of
+from ..onnx.files.load import AnyModel, as_model
+from ..onnx.files.normalize import infer_shapes
+from ..onnx.graph.metadata import every_node, example_sizes, onnx_origin, size_at
+from ..onnx.graph.nodes import is_op, onnx_dtype_name, operand
+from ..onnx.graph.signatures import is_typed
 from ..onnx.passes.check_validity import blaming_invalid_nodes, find_invalid
-from ..onnx.passes.label_casts import LabelCasts
 from ..onnx.passes.settle_dtypes import SettleDtypes
-from ..onnx.signatures import is_typed
-from ..onnx.tidying import infer_shapes
 from ..origin import Origin
-from ..precision_plan import PrecisionPlan
-from ..reasons import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
 from ..rules import lattice
 from .base import Report, printable, render_tables
 
@@ -89,12 +91,12 @@ class Explanation(Report):
 
     @property
     def bytes(self) -> int:
-        """What the casts of known size read and write in one run."""
+        """Returns what the casts of known size read and write in one run."""
         return sum(cast.bytes or 0 for cast in self)
 
     @property
     def plan(self) -> PrecisionPlan | None:
-        """What `lower_precision` decided, to review, to save and to give as ``plan=``."""
+        """Returns what `lower_precision` decided, to review, to save and to give as ``plan=``."""
         return self.lowering.plan if self.lowering else None
 
     @property
@@ -177,7 +179,7 @@ class Explanation(Report):
 
 
 def left_to_the_cpu(op_types: Iterable[str]) -> str:
-    """The end of a sentence about a runner."""
+    """Words the ops that a runner left to the CPU, as the end of a sentence."""
     counts = ", ".join(f"{n} {op}" for op, n in collections.Counter(op_types).most_common())
     return f", with {counts} on the CPU" * bool(counts)
 
@@ -194,13 +196,13 @@ def _short(source: str) -> str:
 
 @graph_work()
 def explain(program: ExportedProgram | AnyModel) -> Explanation:
-    """Every cast in an ExportedProgram, an ONNXProgram or an ONNX file, with its reason."""
+    """Returns every cast in an ExportedProgram, an ONNXProgram or an ONNX file, with its reason."""
     if isinstance(program, ExportedProgram):
-        fx_nodes = list(nodes.all_nodes(program.graph_module))
+        fx_nodes = list(all_nodes(program.graph_module))
         notes = ((n, n.meta.get("custom", {}).get(FLOAT32_KEY)) for n in fx_nodes)
         return Explanation(
-            tuple(map(_fx_cast, filter(nodes.is_cast, fx_nodes))),
-            _by_module((nodes.origin_of(node), why) for node, why in notes if why),
+            tuple(map(_fx_cast, filter(is_cast, fx_nodes))),
+            _by_module((origin_of(node), why) for node, why in notes if why),
             lowering=lowering_record_of(program),
         )
     model = as_model(program, "explain")
@@ -212,19 +214,17 @@ def explain(program: ExportedProgram | AnyModel) -> Explanation:
 def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> Explanation:
     model = model.clone()
     if exported is not None:
-        LabelCasts(exported)(model)
-    sizes = metadata.example_sizes(model)
-    onnx_nodes = list(metadata.every_node(model))
-    casts = [node for node in onnx_nodes if graphs.is_op(node, "Cast", "CastLike")]
+        CopyFxNotes(exported)(model)
+    sizes = example_sizes(model)
+    onnx_nodes = list(every_node(model))
+    casts = [node for node in onnx_nodes if is_op(node, "Cast", "CastLike")]
     if not all(map(is_typed, casts)) and find_invalid(model) is None:  # Many files store no dtypes.
         infer_shapes(model)
         SettleDtypes()(model)
     return Explanation(
         tuple(_onnx_cast(node, sizes) for node in casts),
         _by_module(
-            (metadata.origin_of(n), why)
-            for n in onnx_nodes
-            if (why := n.metadata_props.get(FLOAT32_KEY))
+            (onnx_origin(n), why) for n in onnx_nodes if (why := n.metadata_props.get(FLOAT32_KEY))
         ),
         tuple(_cpu_op(node) for node in onnx_nodes if ON_CPU_KEY in node.metadata_props),
         lowering_record_of(model, exported),
@@ -232,7 +232,7 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
 
 
 def _cpu_op(node: ir.Node) -> CpuOp:
-    origin = metadata.origin_of(node)
+    origin = onnx_origin(node)
     return CpuOp(
         node.op_type, node.metadata_props[ON_CPU_KEY], origin.op, origin.module, origin.source
     )
@@ -251,12 +251,12 @@ def _bytes(sizes: list[int | None], itemsizes: float) -> int | None:
 
 
 def _fx_cast(node: fx.Node) -> Cast:
-    before, after = nodes.value_of(node.args[0]), nodes.value_of(node)
-    origin = nodes.origin_of(node)
+    before, after = value_of(node.args[0]), value_of(node)
+    origin = origin_of(node)
     return Cast(
-        nodes.reason_of(node),
-        lattice.name_of(before.dtype),
-        lattice.name_of(after.dtype),
+        reason_of(node),
+        lattice.dtype_name(before.dtype),
+        lattice.dtype_name(after.dtype),
         origin.op,
         origin.module,
         origin.source,
@@ -265,21 +265,19 @@ def _fx_cast(node: fx.Node) -> Cast:
 
 
 def _onnx_cast(node: ir.Node, sizes: dict[str, int]) -> Cast:
-    source, result = graphs.operand(node), node.outputs[0]
+    source, result = operand(node), node.outputs[0]
     to = node.attributes.get("to")
     before = source.dtype
     after = ir.DataType(to.as_int()) if to is not None and not to.is_ref() else result.dtype
     shape = source.shape if result.shape is None else result.shape
     moved = None
     if shape is not None and before is not None and after is not None:
-        moved = _bytes(
-            [metadata.size_at(dim, sizes) for dim in shape], before.itemsize + after.itemsize
-        )
-    origin = metadata.origin_of(node)
+        moved = _bytes([size_at(dim, sizes) for dim in shape], before.itemsize + after.itemsize)
+    origin = onnx_origin(node)
     return Cast(
         node.metadata_props.get(REASON_KEY, "unlabelled"),
-        graphs.name_of(before),
-        graphs.name_of(after),
+        onnx_dtype_name(before),
+        onnx_dtype_name(after),
         origin.op,
         origin.module,
         origin.source,

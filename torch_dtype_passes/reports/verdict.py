@@ -48,7 +48,7 @@ class Divergence:
 
     @property
     def facts(self) -> dict[str, str]:
-        """What is known about it, as the reports list it."""
+        """Returns what is known about it, as the reports list it."""
         facts = {
             "node": self.node if self.reason or not self.source else "",
             "module": self.module or "(top level)",
@@ -221,7 +221,7 @@ class Verdict(Report):
 
     @property
     def remarks(self) -> list[str]:
-        """What was and was not judged."""
+        """Returns what was and was not judged."""
         remarks = [f"Random, and not counted as error: {op}." for op in self.random_ops]
         if names := [output.name for output in self.outputs if output.is_random]:
             checked = "dtype, shape, finite values and, if it is large, distribution"
@@ -260,7 +260,7 @@ class Verdict(Report):
 
     @property
     def error_table(self) -> tuple[list[str], list[list[Any]]]:
-        """The headers and the rows. It has none for a graph that gave no outputs."""
+        """Returns the headers and the rows. It has none for a graph that gave no outputs."""
         has_runner = any(output.runner_error is not None for output in self.outputs)
         has_eager = self.reference == "eager"
         headers = [

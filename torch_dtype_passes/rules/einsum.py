@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def summed_by_einsum(equation: str, shapes: Sequence[Sequence[object]]) -> list[tuple[int, int]]:
-    """For each letter that is summed over, an operand and its axis that give the length."""
+    """Returns an operand and its axis for each letter that is summed over."""
     terms, arrow, result = equation.replace(" ", "").partition("->")
     places: dict[str, tuple[int, int]] = {}
     for position, (term, shape) in enumerate(zip(terms.split(","), shapes, strict=True)):

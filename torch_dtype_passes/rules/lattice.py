@@ -19,8 +19,10 @@ ARITHMETIC = INTEGRAL | _UNSIGNED | FLOATS | COMPLEX
 
 
 class Rank(IntEnum):
-    """A lower rank counts only if it is of a higher kind: ``half * 2.0`` is half, but ``int * 2.0``
-    is float32.
+    """How much an operand counts in promotion.
+
+    A lower rank counts only if it is of a higher kind: ``half * 2.0`` is half, but ``int * 2.0`` is
+    float32.
     """
 
     SCALAR = 0
@@ -28,12 +30,12 @@ class Rank(IntEnum):
     DIMENSIONED = 2
 
 
-def name_of(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def narrowest(*dtypes: torch.dtype | None) -> torch.dtype:
-    """The float among them that rounds the most, or float64 if there is none."""
+    """Returns the float among them that rounds the most, or float64 if there is none."""
     floats = (dtype for dtype in dtypes if dtype is not None and dtype in FLOATS)
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
@@ -46,7 +48,7 @@ _join = functools.cache(torch.promote_types)
 
 
 def result_type(operands: Iterable[tuple[Rank, torch.dtype]]) -> torch.dtype:
-    """``torch.result_type`` for any number of operands, from ranks and dtypes alone."""
+    """Computes ``torch.result_type`` for any number of operands, from ranks and dtypes alone."""
     by_rank: dict[Rank, torch.dtype] = {}
     for rank, dtype in operands:
         by_rank[rank] = _join(by_rank[rank], dtype) if rank in by_rank else dtype
@@ -64,7 +66,7 @@ def _integer_range(dtype: torch.dtype) -> tuple[int, int]:
 
 
 def largest(dtype: torch.dtype) -> float:
-    """The largest finite value of a dtype."""
+    """Returns the largest finite value of a dtype."""
     return torch.finfo(dtype).max if _kind(dtype) >= 2 else _integer_range(dtype)[1]
 
 
@@ -91,7 +93,7 @@ def holds(dtype: torch.dtype, number: float) -> bool:
 
 
 def convert_number(number: bool | int | float, dtype: torch.dtype) -> bool | int | float:
-    """The value that eager gets when it converts a Python number to a real ``dtype``."""
+    """Returns the value that eager gets when it converts a Python number to a real ``dtype``."""
     if dtype == torch.bool:
         return bool(number)
     if not dtype.is_floating_point:

@@ -15,7 +15,9 @@ _LOWEST_HALF = torch.finfo(torch.float16).min
 
 
 def is_mask_value(values: np.ndarray | float) -> np.ndarray:
-    """Where a value is surely one: a dtype's lowest number, a fill such as -1e9, or two of either.
+    """Marks the values that are surely masks.
+
+    Those are a dtype's lowest number, a fill such as -1e9, and the sum of two.
 
     A score may have been added to it.
     """

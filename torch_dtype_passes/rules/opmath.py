@@ -92,13 +92,13 @@ class Selection:
             self._scopes[path, kind] = bool(matches)
         return self._scopes[path, kind]
 
-    def warn_about_unmatched(self) -> None:
+    def warn_about_unmatched(self, stacklevel: int = 3) -> None:
         for selector in (*self._opmath.ops, *self._opmath.modules):
             if selector not in self._matched:
                 warnings.warn(
                     f"The Opmath selector {selector!r} matches nothing in this program. Check it "
                     "against model.named_modules() and the ops in the exported graph.",
-                    stacklevel=3,
+                    stacklevel=stacklevel,
                 )
 
 

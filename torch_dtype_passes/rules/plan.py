@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..compat.symbols import bounds
-from ..reasons import Reason
+from ..formats.keys import Reason
 from .lattice import ARITHMETIC, HALVES, holds, is_lossless, largest
 from .promotion import is_single, promoted_dtype, requested_dtype, result_dtypes
 from .rule import Arguments, Rule
@@ -14,7 +14,7 @@ from .rule import Arguments, Rule
 
 @dataclass(frozen=True)
 class Plan:
-    """Run this call in that dtype, for this reason.
+    """The dtype that one call runs in, and the reason.
 
     Operands go to ``promoted`` as in eager, then to ``compute`` for ``reason``. Results come back
     to the dtypes in ``results``.
@@ -28,7 +28,7 @@ class Plan:
 
     @property
     def converted(self) -> tuple[str, ...]:
-        """The arguments that take the compute dtype."""
+        """Returns the arguments that take the compute dtype."""
         if self.rule.promotion == "none" or self.promoted not in ARITHMETIC:
             return ()
         return self.rule.operands + self.rule.followers
@@ -47,7 +47,7 @@ def plan_call(
     safety: bool = True,
     default: torch.dtype | None = None,
 ) -> Plan | None:
-    """The plan for a call, or None if the rule cannot tell its dtype."""
+    """Returns the plan for a call, or None if the rule cannot tell its dtype."""
     if rule.variant is not None:
         rule = rule.variant(rule, arguments)
     promoted = promoted_dtype(rule, arguments, default or torch.get_default_dtype())

@@ -10,7 +10,7 @@ from .rule import Arguments, Result, Rule
 
 
 def requested_dtype(arguments: Arguments) -> torch.dtype | None:
-    """The dtype that the call asks for, as in ``x.sum(dtype=torch.float32)``."""
+    """Returns the dtype that the call asks for, as in ``x.sum(dtype=torch.float32)``."""
     dtype = arguments.get("dtype")
     return dtype if isinstance(dtype, torch.dtype) else None
 
@@ -39,7 +39,7 @@ def _ranked(value: Any, default: torch.dtype) -> Iterator[tuple[Rank, torch.dtyp
 
 
 def promoted_dtype(rule: Rule, arguments: Arguments, default: torch.dtype) -> torch.dtype | None:
-    """The dtype that the operands are converted to, or None if the rule cannot tell."""
+    """Returns the dtype that the operands are converted to, or None if the rule cannot tell."""
     if requested := requested_dtype(arguments):
         return requested
     operands = [pair for name in rule.operands for pair in _ranked(arguments.get(name), default)]
@@ -61,7 +61,7 @@ def promoted_dtype(rule: Rule, arguments: Arguments, default: torch.dtype) -> to
 def result_dtypes(
     rule: Rule, arguments: Arguments, promoted: torch.dtype, count: int
 ) -> tuple[torch.dtype | None, ...]:
-    """The dtype of each of ``count`` outputs; None where only the recorded value tells."""
+    """Returns the dtype of each of ``count`` outputs; None where only the recorded value tells."""
 
     def dtype_of(result: Result) -> torch.dtype | None:
         match result:

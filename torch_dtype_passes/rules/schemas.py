@@ -31,9 +31,18 @@ CASTS = frozenset(
 
 
 def grouped_mm_of_transformers() -> OpOverload | None:
-    """Its stand-in for `_grouped_mm`, which exists only once a mixture of experts is imported."""
+    """Returns transformers' stand-in for `_grouped_mm`.
+
+    It exists only once a mixture of experts is imported.
+    """
     packet = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
     return None if packet is None else packet.default
+
+
+def as_aten(op: OpOverload) -> OpOverload:
+    """Returns the aten op that another library's op stands in for, or else the op itself."""
+    is_a_stand_in = op.namespace != "aten" and op is grouped_mm_of_transformers()
+    return aten._grouped_mm.default if is_a_stand_in else op
 
 
 class Parameter(NamedTuple):
@@ -66,7 +75,7 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that a call gives, by name."""
+    """Returns the arguments that a call gives, by name."""
     return {**dict(zip(parameters(op), args, strict=False)), **kwargs}
 
 
@@ -75,7 +84,7 @@ def with_defaults(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str, Any
 
 
 def unbind(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The inverse of `bind`: positional for as long as the schema allows."""
+    """Inverts `bind`. Arguments are positional for as long as the schema allows."""
     args, kwargs = [], dict(arguments)
     for name, parameter in parameters(op).items():
         if parameter.keyword_only or name not in kwargs:
@@ -90,7 +99,7 @@ def call_by_name(op: OpOverload, arguments: Mapping[str, Any]) -> Any:
 
 
 def overloads(op: OpOverload | OpOverloadPacket) -> Iterator[OpOverload]:
-    """The overload itself, or a packet's overloads that can stand in a graph."""
+    """Returns the overload itself, or those of a packet that can stand in a graph."""
     if isinstance(op, OpOverload):
         yield op
     else:
@@ -102,7 +111,7 @@ def overloads(op: OpOverload | OpOverloadPacket) -> Iterator[OpOverload]:
 
 @functools.cache
 def functional_form(op: OpOverload) -> OpOverload | None:
-    """``add.Tensor`` for ``add_.Tensor`` or ``add.out``; None if there is no such op."""
+    """Returns ``add.Tensor`` for ``add_.Tensor`` or ``add.out``; None if there is no such op."""
     if len(written_arguments(op)) != 1:
         return None
     name = op.overloadpacket.__name__
@@ -120,7 +129,7 @@ def functional_form(op: OpOverload) -> OpOverload | None:
 
 @functools.cache
 def tensor_form(op: OpOverload, names: frozenset[str]) -> OpOverload | None:
-    """The overload of ``op`` that takes tensors for the named arguments, if there is one."""
+    """Finds the overload of ``op`` that takes tensors for the named arguments, if any."""
     own = parameters(op)
     for candidate in (op, *overloads(op.overloadpacket)):
         other = parameters(candidate)

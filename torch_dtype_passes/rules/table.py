@@ -311,7 +311,7 @@ EXEMPT: Mapping[OpOverload, str] = {
 
 
 def _needs_out_dtype(op: OpOverload) -> bool:
-    """Such an overload of a matmul does not give its operands' dtype."""
+    """Whether it is a matmul with ``out_dtype``, which does not give its operands' dtype."""
     return "out_dtype" in parameters(op) and "Optional" not in parameters(op)["out_dtype"].type
 
 
@@ -361,7 +361,7 @@ RULES: Mapping[OpOverload, Rule] = MappingProxyType(
 
 
 def rules_with(custom: Mapping[OpOverload, Rule] | None) -> Mapping[OpOverload, Rule]:
-    """The table with a user's rules on top."""
+    """Returns the table with a user's rules on top."""
     merged = dict(RULES)
     if fallback := grouped_mm_of_transformers():
         merged[fallback] = Rule(("input", "weight"), work="contraction")

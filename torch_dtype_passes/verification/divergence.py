@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 
-from ..backends.strict_runner import Probe
-from ..onnx.graphs import PICKS_VALUES
+from ..comparison.baseline import Checkpoint
+from ..metrics.error import error_of
+from ..metrics.limits import BROKEN, Comparison
+from ..metrics.sketches import Sketch
+from ..onnx.graph.nodes import PICKS_VALUES
 from ..rules.lattice import HALVES
 from ..rules.mask_values import LARGEST_REAL, is_mask_value
-from .baseline import Checkpoint
-from .limits import BROKEN, Comparison
-from .measure import error_of
-from .sketches import Sketch
+from ..runtime.strict_runner import Probe
 
 
 def locate(
@@ -22,7 +22,7 @@ def locate(
     output_error: float,
     is_from_rounding: Callable[[], bool],
 ) -> tuple[Probe, str] | None:
-    """The op to blame among those that the ``failing`` outputs depend on, and what happened.
+    """Finds the op to blame for the ``failing`` outputs, and what happened there.
 
     A wrong op is the first that is off. Of many that round, it is the one that adds the most.
     """
@@ -56,7 +56,7 @@ def locate(
 def _added_errors(
     probes: Iterable[Probe], comparisons: Mapping[Probe, Comparison]
 ) -> dict[Probe, float]:
-    """By how much each result is further off than the worst that came into it."""
+    """Returns by how much each result is further off than the worst that came into it."""
     carried: dict[Probe, float] = {}
     added = {}
     for probe in probes:
@@ -71,7 +71,7 @@ def _suspects(
     sketches: Mapping[Probe, Sketch],
     comparisons: Mapping[Probe, Comparison],
 ) -> list[Probe]:
-    """In graph order, what lies between the failing outputs and the last values that were right."""
+    """Lists, in order, the results between the last right values and the failing outputs."""
     reached, overflowed = set(failing), set[Probe]()
     for probe, sketch in sketches.items():  # Any other -inf is a mask's.
         if (sketch.overflowed and not _adds_a_mask(probe, sketches)) or (
@@ -97,7 +97,7 @@ def _is_ruined(sketch: Sketch | None) -> bool:
 
 
 def _accident(probe: Probe, sketches: Mapping[Probe, Sketch]) -> str | None:
-    """What went wrong in this very op, as opposed to in one before it."""
+    """Returns what went wrong in this very op, as opposed to in one before it."""
     sketch = sketches[probe]
     operands = [sketches[operand] for operand in probe.operands if operand in sketches]
     if sketch.has_nan and not any(operand.has_nan for operand in operands):
@@ -123,7 +123,7 @@ def _adds_a_mask(probe: Probe, sketches: Mapping[Probe, Sketch]) -> bool:
 
 
 def overflows(failing: Iterable[Probe], unrounded: Mapping[Probe, Sketch]) -> Iterator[Probe]:
-    """Each op where values first outgrow their dtype, in a run where none became infinite."""
+    """Finds each op where values first outgrow their dtype, in a run with no infinity."""
     reached = set(failing)
     for probe in reversed(list(unrounded)):
         reached.update(probe.operands if probe in reached else ())
@@ -149,7 +149,10 @@ def outgrows_its_dtype(checkpoint: Checkpoint) -> bool:
 
 
 def _is_as_low_as_a_mask(low: float) -> bool:
-    """A fill such as ``-2 ** 32 + 1`` is no round number, and still no overflow to report."""
+    """Whether the value is a mask.
+
+    A fill such as ``-2 ** 32 + 1`` is no round number, and still no overflow to report.
+    """
     return low <= -LARGEST_REAL or bool(is_mask_value(low))
 
 
@@ -161,7 +164,7 @@ def _is_broken(checkpoint: Checkpoint) -> bool:
 
 
 def _flushed_operand(probe: Probe, sketches: Mapping[Probe, Sketch]) -> Probe | None:
-    """Where the zero came from, if the op divided by one that rounding made."""
+    """Returns where the zero came from, if the op divided by one that rounding made."""
     pending, seen, found = list(probe.operands), set(), None
     while pending:
         operand = pending.pop()

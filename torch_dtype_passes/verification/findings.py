@@ -7,22 +7,22 @@ import math
 import onnx_ir as ir
 import torch
 
-from ..backends.kernel_steps import STANDS_FOR
-from ..backends.run_errors import RunError
-from ..backends.strict_runner import Probe
-from ..onnx.graphs import name_of as onnx_name_of
-from ..onnx.lowering_record import lowering_record_of
-from ..onnx.metadata import origin_of
+from ..comparison.checker import Checker, SampleResult
+from ..comparison.choices import Choices
+from ..exporter.records import lowering_record_of
+from ..metrics.limits import Comparison
+from ..metrics.sketches import Sketch
+from ..onnx.graph.metadata import onnx_origin
+from ..onnx.graph.nodes import onnx_dtype_name
 from ..origin import Origin
 from ..reports.verdict import Divergence, Layer
-from ..rules.lattice import FLOATS, HALVES, name_of
-from .checking import Checker, SampleResult
-from .choices import Choices
+from ..rules.lattice import FLOATS, HALVES, dtype_name
+from ..runtime.errors import RunError
+from ..runtime.rejection import Rejection
+from ..runtime.strict_runner import Probe
+from ..targets.rounding.steps import STANDS_FOR
 from .divergence import locate, outgrows_its_dtype, overflows, where_eager_breaks
-from .inspection import Rejection
-from .limits import Comparison
 from .pairing import compare_with_eager
-from .sketches import Sketch
 
 
 class Findings:
@@ -59,7 +59,10 @@ class Findings:
         return locate(failing, sketches, self._comparisons, error, self._is_from_rounding)
 
     def _is_from_rounding(self) -> bool:
-        """Half weights alone may break a tight tolerance, so the default limit decides."""
+        """Whether rounding explains the error.
+
+        Half weights alone may break a tight tolerance, so the default limit decides.
+        """
         checker = dataclasses.replace(self.checker, tolerance=None, is_lowered=True)
         is_default = self.checker.tolerance is None or self.checker.metric
         return self.rounding_is_the_cause or (not is_default and checker.check(self.result.case).ok)
@@ -79,12 +82,14 @@ class Findings:
             if (found := where_eager_breaks(latest)) is not None:
                 kind, origin = "overflow" if outgrows_its_dtype(found) else "drift", found.origin
                 place = origin.op, "", origin.module, origin.source
-                return Divergence(kind, *place, name_of(found.eager.dtype), found.value_range, "")
+                return Divergence(
+                    kind, *place, dtype_name(found.eager.dtype), found.value_range, ""
+                )
         return None
 
     @functools.cached_property
     def _unrounded(self) -> tuple[Checker, list[torch.Tensor], dict[Probe, Sketch]] | None:
-        """A second run, in which no overflow can hide those after it."""
+        """Runs the graph again without rounding, so that no overflow can hide those after it."""
         checker = dataclasses.replace(self.checker, backend=None, rounds=lambda node: False)
         try:
             return checker, *checker.run(self.result.case, Choices())
@@ -103,7 +108,7 @@ class Findings:
 
     @property
     def rounding_is_the_cause(self) -> bool:
-        """False if the graph is off even when nothing in it is rounded to half."""
+        """Whether the graph is right when nothing in it is rounded to half."""
         if not any(probe.dtype in HALVES for probe in self.result.sketches) or not self._unrounded:
             return False
         checker, results, _ = self._unrounded
@@ -124,7 +129,7 @@ class Findings:
 def _divergence(kind: str, probe: Probe, values: Sketch) -> Divergence:
     found = _at(kind, probe.node)
     return dataclasses.replace(
-        found, dtype=name_of(probe.dtype), value_range=(values.low, values.high)
+        found, dtype=dtype_name(probe.dtype), value_range=(values.low, values.high)
     )
 
 
@@ -133,16 +138,19 @@ def describe_rejection(rejection: Rejection) -> Divergence:
 
 
 def _at(kind: str, node: ir.Node | None) -> Divergence:
-    origin, unknown = Origin("the graph") if node is None else origin_of(node), (math.nan, math.nan)
+    origin, unknown = (
+        Origin("the graph") if node is None else onnx_origin(node),
+        (math.nan, math.nan),
+    )
     if node is None:
         return Divergence(kind, origin.op, "", "", "", "", unknown, "")
-    onnx_op, dtype = node.meta.get(STANDS_FOR, node.op_type), onnx_name_of(node.outputs[0].dtype)
+    onnx_op, dtype = node.meta.get(STANDS_FOR, node.op_type), onnx_dtype_name(node.outputs[0].dtype)
     place = origin.op, onnx_op, origin.module, origin.source
     return Divergence(kind, *place, dtype, unknown, "", node.name or node.outputs[0].name or "")
 
 
 def _layer(probe: Probe, values: Sketch, comparison: Comparison | None, is_first: bool) -> Layer:
-    origin = origin_of(probe.node)
+    origin = onnx_origin(probe.node)
     error, own = (comparison.error, comparison.eager_error) if comparison else (None, None)
     sizes = values.smallest, values.largest, values.is_finite
-    return Layer(origin.op, origin.module, name_of(probe.dtype), *sizes, error, own, is_first)
+    return Layer(origin.op, origin.module, dtype_name(probe.dtype), *sizes, error, own, is_first)

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
-from ..backends.strict_runner import Probe
-from ..onnx.metadata import origin_of
-from ..reasons import OP_KEY
+from ..comparison.baseline import Baseline, Checkpoint
+from ..formats.keys import OP_KEY
+from ..metrics.error import relative_l2
+from ..metrics.limits import Comparison
+from ..metrics.sketches import Sketch
+from ..onnx.graph.metadata import onnx_origin
 from ..rules.lattice import FLOATS
-from .baseline import Baseline, Checkpoint
-from .limits import Comparison
-from .measure import relative_l2
-from .sketches import Sketch
+from ..runtime.strict_runner import Probe
 
 # Beyond this error, two values on one source line are taken to be different values.
 _UNRELATED = 0.5
@@ -31,7 +31,7 @@ class _Line:
         self._by_look = sorted((_look_of(c.reference), i) for i, c in enumerate(checkpoints))
 
     def candidates(self, values: torch.Tensor) -> list[int]:
-        """Their positions, the likeliest first."""
+        """Returns the checkpoints' positions, the likeliest first."""
         last, place = self.last_match, bisect.bisect(self._by_look, (_look_of(values), 0))
         alike = (position for _, position in self._by_look[max(place - _ALIKE, 0) : place + _ALIKE])
         near = *range(last + 1, last + 1 + _AHEAD), *range(last, last - _BEHIND - 1, -1)
@@ -39,7 +39,7 @@ class _Line:
 
 
 def _look_of(values: torch.Tensor) -> float:
-    """One number that close tensors have in common."""
+    """Reduces a tensor to one number that close tensors have in common."""
     return values.double().nan_to_num(0, 0, 0).abs().sum().item()
 
 
@@ -49,13 +49,16 @@ def compare_with_eager(
     compare: Callable[[torch.Tensor, Checkpoint], Comparison],
     exponents: Collection[int] = (),
 ) -> dict[Probe, Comparison]:
-    """``exponents`` are those of the powers of two that lowering scaled regions by."""
+    """Compares each value with eager's.
+
+    ``exponents`` are those of the powers of two that lowering scaled regions by.
+    """
     # A norm that is written out also holds the square of such a value, and its inverse.
     factors = {2.0 ** (exponent * power) for exponent in exponents for power in (-1, -2, 1)}
     lines = {key: _Line(checkpoints) for key, checkpoints in baseline.checkpoints.items()}
     comparisons = {}
     for probe, sketch in sketches.items():
-        origin = origin_of(probe.node)
+        origin = onnx_origin(probe.node)
         line = lines.get((origin.module, origin.source, sketch.shape))
         line = line or lines.get(("", "", sketch.shape))  # Two files may not share their names.
         if probe.dtype not in FLOATS or line is None:

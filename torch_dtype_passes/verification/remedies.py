@@ -1,26 +1,27 @@
 """What to do about a failing graph. An option is offered only after it was tried, and cured it."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from ..backends.fusion_guards import lacks_a_guard
-from ..backends.target import Target, backend_for
+from ..comparison.checker import Checker
+from ..comparison.program.cases import Case
 from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError
+from ..exporter.exporter import Exporter
 from ..exporter.pipeline import legalized_copy
-from ..exporter.programs_to_onnx import Exporter
-from ..onnx.graphs import opset_of
-from ..onnx.metadata import origin_of
-from ..reasons import TARGET_KEY
+from ..formats.keys import TARGET_KEY
+from ..onnx.graph.metadata import onnx_origin
+from ..onnx.graph.nodes import opset_of
+from ..origin import is_in_modules
 from ..reports.explanation import Explanation
 from ..reports.verdict import Remedy
 from ..rules.opmath import Opmath
-from .cases import Case
-from .checking import Checker
+from ..runtime.rejection import Rejection
+from ..targets.portable.fusion_guards import lacks_a_guard
+from ..targets.target import Target, backend_for
 from .findings import Findings
-from .inspection import Rejection
 
 _ROUNDS = 4  # An underflow or a drift can hide the next one.
 _LOWER = Remedy("Opmath cannot cure this: use lower_precision, with these inputs as samples.")
@@ -48,7 +49,7 @@ def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target |
 
 
 def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target | None) -> Remedy:
-    """One remedy for all the failing samples, of which the first is the worst."""
+    """Returns one remedy for all the failing samples, of which the first is the worst."""
     worst, first = failures[0], failures[0].first
     checker = worst.checker
     pairs = zip(worst.result.positions, worst.result.outputs, strict=False)
@@ -109,7 +110,7 @@ def _for_a_missing_guard(model: ir.Model, target: Target | None) -> Remedy | Non
 
 
 def _by_legalizing(failures: Sequence[Findings], target: Target) -> Remedy | None:
-    """For a graph that meets a fault of the target's kernels, and was not written for it."""
+    """Tries `legalize`, for a graph that meets a fault of a target it was not written for."""
     old = failures[0].checker
     if target.base in ("onnx", old.model.metadata_props.get(TARGET_KEY)):
         return None
@@ -152,7 +153,8 @@ def _for_a_lowered_graph(failures: Sequence[Findings], casts: Explanation) -> Re
     if sites and "" not in sites:
         modules = _outermost([*pinned, *sites])
         checker = dataclasses.replace(
-            failures[0].checker, rounds=lambda node: not _is_inside(origin_of(node).module, modules)
+            failures[0].checker,
+            rounds=lambda node: not is_in_modules(onnx_origin(node).module, modules),
         )
         if not set(sites) <= set(pinned) and all(checker.check(f.result.case).ok for f in failures):
             return Remedy(
@@ -192,7 +194,10 @@ def _by_exporting_again(
 def _failures_of_export(
     failures: Sequence[Findings], opmath: bool | Opmath, target: Target
 ) -> list[Findings] | None:
-    """What still fails after an export with these options. None if there can be no such export."""
+    """Returns what still fails after an export with these options.
+
+    None if there can be no such export.
+    """
     old = failures[0].checker
     opset, checkers = max(opset_of(old.model), 18), dict[int, Checker]()
     remaining = []
@@ -219,8 +224,4 @@ def _modules_of(failures: Iterable[Findings]) -> list[str]:
 
 def _outermost(modules: Sequence[str]) -> list[str]:
     unique = list(dict.fromkeys(modules))
-    return [m for m in unique if not _is_inside(m, [other for other in unique if other != m])]
-
-
-def _is_inside(module: str, others: Collection[str]) -> bool:
-    return any(f"{module}.".startswith(f"{other}.") for other in others)
+    return [m for m in unique if not is_in_modules(m, [other for other in unique if other != m])]

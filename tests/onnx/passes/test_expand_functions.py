@@ -3,7 +3,7 @@ import onnx_ir as ir
 from helpers import KEY
 from listings import onnx_listing, parse
 
-from torch_dtype_passes.onnx.backend import Backend
+from torch_dtype_passes.onnx.legalization.backend import Backend
 from torch_dtype_passes.onnx.passes.expand_functions import ExpandFunctions
 from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
 

@@ -4,13 +4,13 @@ import pytest
 from listings import check_pass, onnx_listing, parse
 
 from torch_dtype_passes import DtypeError
-from torch_dtype_passes.backends.onnxruntime_cpu import OnnxruntimeCpu
-from torch_dtype_passes.onnx.backend import Backend
-from torch_dtype_passes.onnx.graphs import DataType
+from torch_dtype_passes.onnx.graph.nodes import DataType
+from torch_dtype_passes.onnx.graph.signatures import signature_of
+from torch_dtype_passes.onnx.legalization.backend import Backend
 from torch_dtype_passes.onnx.passes.legalize import Legalize
 from torch_dtype_passes.onnx.passes.remove_redundant_casts import RemoveRedundantCasts
 from torch_dtype_passes.onnx.passes.settle_dtypes import SettleDtypes
-from torch_dtype_passes.onnx.signatures import signature_of
+from torch_dtype_passes.targets.onnxruntime_cpu.backend import OnnxruntimeCpu
 
 NO_BFLOAT16 = Backend(20, unsupported_dtypes={DataType.BFLOAT16})
 

@@ -11,10 +11,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from torch_dtype_passes.backends.sessions import new_session
-from torch_dtype_passes.onnx.graphs import remove_unused_nodes
+from torch_dtype_passes.onnx.graph.nodes import remove_unused_nodes
 from torch_dtype_passes.onnx.passes.fold_batch_norm import FoldBatchNorm
 from torch_dtype_passes.onnx.proven_rules import PROVEN_RULES, apply_rules
+from torch_dtype_passes.targets.onnxruntime_cpu.session import new_session
 
 FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 

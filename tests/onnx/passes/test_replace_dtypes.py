@@ -3,9 +3,9 @@ import torch
 from listings import check_pass, parse
 
 from torch_dtype_passes import DtypeError
-from torch_dtype_passes.backends.strict_runner import StrictRunner
-from torch_dtype_passes.backends.tensorrt import TensorRt
 from torch_dtype_passes.onnx.passes.replace_dtypes import ReplaceDtypes
+from torch_dtype_passes.runtime.strict_runner import StrictRunner
+from torch_dtype_passes.targets.tensorrt.backend import TensorRt
 
 
 def through(code):

@@ -8,7 +8,6 @@ where the condition holds, as the view of ``ones(1 + max(5 - x.shape[0], 0))`` a
 """
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +18,11 @@ from ...compat.fakes import fake_like, run_fake
 from ...compat.operators import ASSERT_SCALAR
 from ...compat.symbols import expression
 from ...errors import DtypeError
+from ...formats.keys import GUARD_KEY
 from ...origin import Origin
-from ...reasons import GUARD_KEY
 from ...rules.lattice import ARITHMETIC
 from ...rules.schemas import aten
-from ..nodes import annotate, dtype_of, packet_of, value_of
+from ..nodes import annotate, dtype_of, packet_of, reads_only_shape, value_of
 from ..program_draft import ProgramDraft
 from ..rewriter import Rewriter
 from ..sizes.axes import named_sizes
@@ -43,7 +42,10 @@ def assert_sizes(draft: ProgramDraft, guards: Sequence[Condition]) -> list[fx.No
 
 
 def fail_in_an_op(draft: ProgramDraft, guards: Sequence[Condition]) -> None:
-    """Each op that can fail has its guard as its stack trace, which ONNX nodes keep."""
+    """Turns each guard into an op that fails.
+
+    The guard is that op's stack trace, which ONNX nodes keep.
+    """
     graph, builder = draft.root.graph, _Builder(draft)
     present = {node.meta.get("custom", {}).get(GUARD_KEY) for node in graph.nodes} if guards else ()
     if not (missing := [guard for guard in guards if str(guard) not in present]):
@@ -66,7 +68,7 @@ def fail_in_an_op(draft: ProgramDraft, guards: Sequence[Condition]) -> None:
 
 
 def _violation(term: Term) -> Term:
-    """An integer that is 0 where the condition holds, and positive elsewhere."""
+    """Builds an integer that is 0 where the condition holds, and positive elsewhere."""
     function, *operands = term if isinstance(term, tuple) else (None,)
     if function in (operator.and_, operator.or_):
         return operator.add if function is operator.and_ else torch.sym_min, *map(
@@ -105,8 +107,8 @@ def _times_one(
 
 def _reads(user: fx.Node) -> bool:
     """Whether it needs more of its operand than the shape."""
-    name = getattr(packet_of(user), "__name__", "")
-    return dtype_of(user) is not None and not re.search("^new_|_like$|_as$", name)
+    is_a_template = getattr(packet_of(user), "__name__", "").endswith("_as")
+    return dtype_of(user) is not None and not (is_a_template or reads_only_shape(user))
 
 
 class _Builder:

@@ -1,7 +1,6 @@
-"""Drops the checks by which linear algebra raises, since a graph cannot, and the token that
-orders them.
+"""Drops the checks by which linear algebra raises, with the token that orders them.
 
-    token, _ = with_effects(token, _linalg_check_errors, info)      ->      nothing
+token, _ = with_effects(token, _linalg_check_errors, info)      ->      nothing
 """
 
 import torch

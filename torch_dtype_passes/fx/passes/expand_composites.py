@@ -21,7 +21,10 @@ from ..rewriter import Rewriter
 
 
 def expand_composites(draft: Draft, known: Collection[Any], decomposed: Collection[Any]) -> bool:
-    """``known`` are the ops that have a rule. Returns whether it opened any."""
+    """Opens the composite ops that are not ``known`` to have a rule.
+
+    Returns whether there were any.
+    """
     expander, has_changed = Expander(trace_kernels), False
     for module in draft.modules():
         rewriter = Rewriter(draft, module.graph)

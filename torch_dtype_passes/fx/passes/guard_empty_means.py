@@ -1,4 +1,4 @@
-"""The mean of what a filter left is NaN if it left nothing. ONNX leaves that open.
+"""Makes the mean of an empty selection NaN, as in eager. ONNX leaves that open.
 
     y = mean(x[mask])           ->      y = where(count > 0, mean(x[mask]), nan)
 
@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ...compat.operators import OpOverload
 from ...compat.symbols import may_be_empty
-from ...reasons import MENDED_KEY
+from ...formats.keys import MENDED_KEY
 from ...rules.schemas import aten, call_by_name
 from ..draft import Draft
 from ..expansion import Expander

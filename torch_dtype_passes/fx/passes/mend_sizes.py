@@ -54,7 +54,7 @@ def mend_sizes(draft: Draft, *, through_tensors: bool) -> None:
 
 
 def _as_integer(number: Any) -> Any:
-    """The integer that a float was made from, or None."""
+    """Returns the integer that a float was made from, or None."""
     if getattr(number, "target", None) is torch.sym_float:
         number = number.args[0]
     if isinstance(number, float) and number.is_integer():

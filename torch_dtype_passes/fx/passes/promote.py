@@ -20,7 +20,7 @@ from torch import fx
 
 from ...compat.operators import ASSERT_METADATA, OpOverload
 from ...compat.trees import tree_leaves
-from ...decompositions.attention import narrow_mask, zero_drowned_queries
+from ...decompositions.attention import narrow_mask, zero_fully_masked_queries
 from ...decompositions.registry import (
     NOT_FLOAT32,
     Decomposition,
@@ -28,7 +28,7 @@ from ...decompositions.registry import (
     decompositions_with,
 )
 from ...errors import DtypeError
-from ...reasons import GUARD_KEY, REASON_KEY
+from ...formats.keys import GUARD_KEY, REASON_KEY
 from ...rules.lattice import ARITHMETIC, FLOATS, HALVES, is_lossless
 from ...rules.opmath import Opmath, Selection
 from ...rules.plan import Plan, plan_call
@@ -86,7 +86,7 @@ class Policy:
         for_onnx: bool = True,
         keeps_whole: bool = False,
     ) -> "Policy":
-        """From the arguments that the public functions share."""
+        """Builds the policy from the arguments that the public functions share."""
         return cls(
             Selection(opmath),
             rules_with(rules),
@@ -103,7 +103,10 @@ def _is_factory(op: OpOverload, policy: Policy) -> bool:
 
 
 def _state_default_dtype(node: fx.Node, op: OpOverload, policy: Policy) -> None:
-    """A factory without ``dtype=`` took the default one, which the exporter takes for float32."""
+    """Gives a factory its ``dtype=``.
+
+    Without one it took the default dtype, which the exporter takes for float32.
+    """
     is_other = dtype_of(node) in NOT_FLOAT32 and _is_factory(op, policy)
     if is_other and arguments_of(node).get("dtype") is None:
         node.update_kwarg("dtype", dtype_of(node))
@@ -149,7 +152,10 @@ class _Promoter:
             self._visit_functional(node, op, in_module)
 
     def _needs_nothing(self, node: fx.Node, op: OpOverload) -> bool:
-        """A shortcut for most nodes of a model: tensors of one dtype in, and that dtype out."""
+        """Whether tensors of one dtype go in and that dtype comes out.
+
+        Most nodes of a model take this shortcut.
+        """
         rule = self.policy.rules.get(op)
         if rule is None or not rule.is_plain or node.kwargs:
             return False
@@ -241,7 +247,7 @@ class _Promoter:
         )
 
     def _constant_or_recorded(self, operand: fx.Node) -> Any:
-        """The stored value of a one-element constant, or else the operand's recorded value."""
+        """Returns a one-element constant's stored value, or else the recorded value."""
         source = operand
         while source.target in (
             aten.lift_fresh_copy.default,
@@ -301,7 +307,7 @@ class _Promoter:
         return result
 
     def _convert_mask(self, node: fx.Node, op: OpOverload, plan: Plan) -> None:
-        """Attention's mask takes the dtype of the scores, never the other way round."""
+        """Converts attention's mask to the dtype of the scores, which never take the mask's."""
         arguments = arguments_of(node)
         mask: Any = arguments.get("attn_mask")
         dtype = dtype_of(mask)
@@ -315,12 +321,12 @@ class _Promoter:
                     lambda given: narrow_mask(**given),
                     {"mask": mask, "dtype": plan.compute},
                 )
-            mask, is_drowned = self.masks[mask, plan.compute]
+            mask, is_fully_masked = self.masks[mask, plan.compute]
             arguments["query"] = self._expand(
                 node,
-                zero_drowned_queries,
-                lambda given: zero_drowned_queries(**given),
-                {"query": arguments["query"], "is_drowned": is_drowned},
+                zero_fully_masked_queries,
+                lambda given: zero_fully_masked_queries(**given),
+                {"query": arguments["query"], "is_fully_masked": is_fully_masked},
             )
         arguments["attn_mask"] = self.rewriter.cast(mask, plan.compute, plan.reason, node)
         self.rewriter.set_arguments(node, op, arguments)

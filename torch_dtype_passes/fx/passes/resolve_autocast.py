@@ -28,8 +28,8 @@ from ...rules.lattice import HALVES
 from ...rules.schemas import aten, unbind
 from ..autocast import (
     STATE_KEY,
+    AutocastState,
     Effect,
-    State,
     autocast_device,
     dtypes_in,
     effect_of,
@@ -74,7 +74,10 @@ def resolve_autocast(draft: Draft) -> None:
 
 
 def _has_wider_statistics(node: fx.Node) -> bool:
-    """On the CPU a half norm with float32 weights has float32 statistics. Export records half."""
+    """Whether it is a half norm with float32 weights on the CPU.
+
+    Its statistics are float32, but export records half.
+    """
     if (op := op_of(node)) is None or op.overloadpacket not in _NORMS_WITH_STATISTICS:
         return False
     x, *weights = map(value_of, node.all_input_nodes)
@@ -83,7 +86,7 @@ def _has_wider_statistics(node: fx.Node) -> bool:
     return is_mixed and are_used and x.device.type == "cpu"
 
 
-def _dissolve_regions(draft: Draft, module: Any, outer: State) -> None:
+def _dissolve_regions(draft: Draft, module: Any, outer: AutocastState) -> None:
     """Leaves on each node the state that its regions gave it."""
     rewriter, states = Rewriter(draft, module.graph), [outer]
     for node in list(module.graph.nodes):
@@ -105,8 +108,8 @@ def _dissolve_regions(draft: Draft, module: Any, outer: State) -> None:
                 _dissolve_regions(draft, subgraph, state)
 
 
-def _surrounding_state(draft: Draft) -> State:
-    """The autocast around the capture, as far as recorded dtypes show it."""
+def _surrounding_state(draft: Draft) -> AutocastState:
+    """Returns the autocast around the capture, as far as recorded dtypes show it."""
     shown: dict[str, set[torch.dtype]] = {}
     for node in all_nodes(draft.root):
         device, state = autocast_device(node), node.meta.get(STATE_KEY, {})
@@ -125,7 +128,7 @@ def _surrounding_state(draft: Draft) -> State:
 
 
 class _Resolver:
-    def __init__(self, draft: Draft, surrounding: State) -> None:
+    def __init__(self, draft: Draft, surrounding: AutocastState) -> None:
         self.draft, self.surrounding = draft, surrounding
         self.expander = Expander(trace_kernels, "autocast")
         # Export records float16 for CUDA's `interpolate`, and so for all that follows from it.
@@ -209,7 +212,7 @@ class _Resolver:
             self.corrected.update([node] if dtype_of(node) else node.users)
 
 
-def _call_under_autocast(op: OpOverload, state: State, arguments: dict[str, Any]) -> Any:
+def _call_under_autocast(op: OpOverload, state: AutocastState, arguments: dict[str, Any]) -> Any:
     args, kwargs = unbind(op, arguments)
     with entering(state):
         return op(*args, **kwargs)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ...compat.operators import ASSERT_METADATA
-from ...reasons import REASON_KEY
+from ...formats.keys import REASON_KEY
 from ...rules.lattice import is_lossless
 from ...rules.schemas import CASTS
 from ..draft import Draft
@@ -62,7 +62,7 @@ def _only_converts(node: fx.Node) -> bool:
 
 
 def _lossless_source(node: fx.Node) -> fx.Node:
-    """The earliest value of which ``node`` is an exact copy."""
+    """Returns the earliest value of which ``node`` is an exact copy."""
     while _only_converts(node):
         source = node.all_input_nodes[0]
         if not is_lossless(value_of(source).dtype, value_of(node).dtype):

@@ -20,7 +20,11 @@ from ..rewriter import Rewriter
 
 
 def skip_empty_results(draft: Draft, translated: Collection[Any] | None = None) -> None:
-    """An op that is not ``translated`` is refused at every size, and its dtype was never tested."""
+    """Replaces each op whose result is empty.
+
+    One that is not ``translated`` stays, since it is refused at every size and its dtype was never
+    tested.
+    """
     for module in draft.modules():
         rewriter, has_changed = Rewriter(draft, module.graph), False
         for node in [node for node in module.graph.nodes if _is_empty(node)]:
@@ -49,7 +53,7 @@ def _is_empty(node: fx.Node) -> bool:
 
 
 def _size(size: Any, node: fx.Node, rewriter: Rewriter) -> Any:
-    """A dynamic size is read from an input that has it. None if there is none."""
+    """Returns a node for the size, read from an input that has it, or None if none does."""
     if type(size) is int:
         return size
     for source in node.graph.find_nodes(op="placeholder"):

@@ -1,4 +1,4 @@
-"""Some ops return a view without saying so, and a trace makes that a copy that misses writes.
+"""Replaces the ops that return a view without saying so, which a trace would turn into copies.
 
     y = dropout(x, train=False)
     z = einsum("ij->ji", [y])   ->      z = permute(x, [1, 0])

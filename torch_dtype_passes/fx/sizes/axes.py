@@ -43,7 +43,7 @@ class Sizes(dict[str, int]):
 
 
 def named_sizes(node: fx.Node) -> dict[str, Any]:
-    """Those of a tensor as ``x.shape[0]`` and so on, or a number under its own name."""
+    """Names the sizes of a tensor ``x.shape[0]`` and so on, and a number by its own name."""
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
         return {f"{node.name}.shape[{dim}]": size for dim, size in enumerate(value.shape)}
@@ -51,7 +51,7 @@ def named_sizes(node: fx.Node) -> dict[str, Any]:
 
 
 class Axes:
-    """False if the program has no dynamic axis."""
+    """The dynamic axes of a program's inputs. It is false if there are none."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self.inputs = user_inputs(program)
@@ -72,7 +72,10 @@ class Axes:
 
     @functools.cached_property
     def _by_axis(self) -> dict[Any, Any]:
-        """Each symbol in terms of an axis. That of a derived ``Dim`` may be no axis itself."""
+        """Expresses each symbol in terms of an axis.
+
+        The symbol of a derived ``Dim`` may be no axis itself.
+        """
         found: dict[Any, Any] = {}
         axes = {name: sympy.Symbol(name, integer=True) for name in self._sizes}
         originals = [(name, symbol_before_unifying(size)) for name, size in self._sizes.items()]
@@ -99,7 +102,10 @@ class Axes:
         return sizes
 
     def conditions(self, assumptions: Iterable[SizeAssumption]) -> Iterator[Condition]:
-        """It leaves out those about a size that is static, or that depends on data."""
+        """Writes assumptions as conditions on the axes.
+
+        Those about a static or a data-dependent size are left out.
+        """
         like = next(iter(self._sizes.values()))
         for each in dict.fromkeys(assumptions):
             if each.claim is sympy.true and each.level is Level.USER:
@@ -129,7 +135,7 @@ class Axes:
         guards: Sequence[Condition] = (),
         others: Sequence[Condition] = (),
     ) -> list[Sizes]:
-        """A few sizes near ``start`` at which the condition is false, and the guards hold.
+        """Finds a few sizes near ``start`` at which the condition is false, and the guards hold.
 
         For a branch, one breaks few of the ``others``, since the model may refuse the rest.
         """
@@ -176,7 +182,7 @@ class Axes:
         return [sizes for sizes in found if not condition.holds(sizes)]
 
     def _twins(self, symbol: Any, sizes: Sizes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The symbols of its size that stand for the same axis of other inputs, and all of them."""
+        """Finds the symbols of equal size: those on the same axis of other inputs, and all."""
 
         def axis(other: Any) -> str:
             return str(self._by_axis.get(other, other)).rpartition(".")[2]

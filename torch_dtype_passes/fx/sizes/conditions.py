@@ -104,7 +104,7 @@ def evaluated(
     sizes: Mapping[str, Any],
     call: Callable[..., Any] = lambda function, *operands: function(*operands),
 ) -> Any:
-    """Its value. With another ``call``, the sizes may be the nodes of a graph."""
+    """Evaluates the expression. With another ``call``, the sizes may be the nodes of a graph."""
     if isinstance(term, tuple):
         return call(term[0], *(evaluated(operand, sizes, call) for operand in term[1:]))
     return sizes[term] if isinstance(term, str) else term

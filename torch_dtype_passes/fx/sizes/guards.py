@@ -24,7 +24,8 @@ from ...compat.size_assumptions import (
     guarded_size_assumptions,
     saved_guards,
 )
-from ...compat.trees import leaf_paths, tree_leaves
+from ...compat.trees import by_path
+from ..nodes import named_arguments
 from ..passes.resolve_autocast import resolve_autocast
 from ..program_draft import ProgramDraft
 from .axes import Axes, Sizes
@@ -73,7 +74,10 @@ def record_of_capture(
     assumptions: Iterable[SizeAssumption],
     run_module: Callable[[list[Any]], Any],
 ) -> SizeRecord:
-    """The module itself shows which of its branches matter."""
+    """Decides the guards of a fresh capture.
+
+    Runs of the module itself show which of its branches matter.
+    """
     conditions = list(axes.conditions(assumptions))
     asserted = axes.conditions(guarded_size_assumptions(program))
     conditions += (Condition(each.text) for each in (*asserted, *_ranges(program, axes)))
@@ -87,7 +91,10 @@ def record_of_capture(
 def guards_for(
     program: ExportedProgram, axes: Axes, result: ProgramDraft, added: Iterable[SizeAssumption]
 ) -> list[Condition]:
-    """Those of ``result``, which passes made of the program. They ``added`` assumptions."""
+    """Returns the guards of ``result``, which passes made of the program.
+
+    ``added`` are the assumptions of those passes.
+    """
     if not axes:
         return []
     record = SizeRecord.stored_in(program) or _record_of_given(program, axes)
@@ -97,15 +104,15 @@ def guards_for(
 
 
 def _record_of_given(program: ExportedProgram, axes: Axes) -> SizeRecord:
-    """With no module to ask, every branch of the user's is a guard.
+    """Decides the guards of a program that the user captured.
+
+    With no module to ask, every branch of the user's is one.
 
     So is a range that the user declared, since a branch that it decides leaves no other sign.
     """
     names = [node.name for node in axes.inputs]
-    args, kwargs = program.call_spec.in_spec.unflatten(names)
-    called = program.module_call_graph[0].signature
-    call = dict(zip((called and called.forward_arg_names) or (), args, strict=False)) | kwargs
-    paths = dict(zip(map(".".join, leaf_paths(call)), tree_leaves(call), strict=True))
+    positional, keywords = named_arguments(program, names)
+    paths = by_path(positional | keywords)
     conditions = list(axes.conditions(guarded_size_assumptions(program)))
     saved = filter(axes.can_read, saved_guards(program, paths or {name: name for name in names}))
     conditions += (Condition(ast.unparse(ast.parse(text)), Level.UNKNOWN) for text in saved)
@@ -121,12 +128,18 @@ def _record_of_given(program: ExportedProgram, axes: Axes) -> SizeRecord:
 
 
 def _plurals(axes: Axes) -> list[Condition]:
-    """A trace decides this without asking in some places, as in `squeeze`."""
+    """Returns the conditions that each size is above 1.
+
+    A trace assumes that without asking in some places, as in `squeeze`.
+    """
     return [Condition(f"{name} != 1") for name, size in axes.example.items() if size != 1]
 
 
 def _ranges(program: ExportedProgram, axes: Axes) -> Iterator[Condition]:
-    """torch gives every size a lower bound of 2, and runs the program at 0 and 1 all the same."""
+    """Returns the declared bounds as conditions.
+
+    torch gives every size a lower bound of 2, and runs the program at 0 and 1 all the same.
+    """
     for size, bounds in program.range_constraints.items():
         claims = {size >= bounds.lower: Level.OP} if bounds.lower > 2 else {}
         claims |= {size <= bounds.upper: Level.LIMIT} if math.isfinite(bounds.upper) else {}
@@ -135,7 +148,10 @@ def _ranges(program: ExportedProgram, axes: Axes) -> Iterator[Condition]:
 
 
 def _distinct(conditions: Iterable[Condition]) -> list[Condition]:
-    """Of those with one text, the one that is likeliest to matter, with a source if any has one."""
+    """Keeps one condition for each text.
+
+    It is the likeliest to matter, with a source line if any has one.
+    """
     kept: dict[str, Condition] = {}
     for each in sorted(conditions, key=lambda c: (list(Level).index(c.level), not c.source)):
         kept.setdefault(each.text, each)
@@ -145,7 +161,7 @@ def _distinct(conditions: Iterable[Condition]) -> list[Condition]:
 def _needed(
     conditions: Iterable[Condition], known: SizeRecord, axes: Axes, trials: Trials
 ) -> list[Condition]:
-    """The known guards, and enough of these conditions to exclude every size that went wrong."""
+    """Adds to the known guards enough conditions to exclude every size that went wrong."""
     guards, conditions = list(known.guards), _distinct(conditions)
     if not conditions:
         return guards
@@ -178,7 +194,7 @@ def _needed(
 def _without_implied(
     guards: list[Condition], first: int, start: Sizes, axes: Axes
 ) -> list[Condition]:
-    """From the ``first`` on, it drops each that no size breaks which the others let through."""
+    """Drops each guard from position ``first`` on that the others imply."""
     for guard in guards[first:]:
         others = [other for other in guards if other is not guard]
         if axes.counterexamples(guard, start) and not axes.counterexamples(guard, start, others):
@@ -189,7 +205,7 @@ def _without_implied(
 def _narrowest(
     suspects: Sequence[Condition], wrong: Sizes, start: Sizes, passed: Sequence[Sizes]
 ) -> Condition:
-    """The one that stops the fewest sizes which were right, and reads best."""
+    """Picks the condition that stops the fewest sizes which were right, and reads best."""
 
     def rank(each: Condition) -> tuple[int, bool, int]:
         return (
@@ -215,7 +231,7 @@ def _probes(
     axes: Axes,
     trials: Trials,
 ) -> Iterator[Sizes]:
-    """The sizes at which to try the conditions."""
+    """Chooses the sizes at which to try the conditions."""
     changes: dict[Any, int] = {}
     for condition in conditions:
         yield from (found := axes.counterexamples(condition, start, guards, every))
@@ -250,7 +266,7 @@ def _is_suspect(broken: Condition, outcome: Outcome, trials: Trials, sizes: Size
 
 
 def _starting_sizes(axes: Axes, conditions: Sequence[Condition], trials: Trials) -> Sizes:
-    """The example's, but above 1 and cheap to run, as far as the conditions allow."""
+    """Finds sizes like the example's that the conditions allow, but above 1 and cheap to run."""
     start, is_large = axes.example, trials.elements(axes.example) > _CHEAP
     # Axes of one size move together, since the model may need them equal.
     for position, old in enumerate(sorted(set(axes.example.symbols.values()))):

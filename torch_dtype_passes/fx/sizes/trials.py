@@ -19,16 +19,17 @@ from ...compat.fakes import fresh_fake_mode, is_fake, refusals_unlogged
 from ...compat.operators import ASSERTIONS
 from ...compat.symbols import expression
 from ...compat.trees import tree_leaves
+from ...metrics.error import as_real, relative_l2
 from ...rules.lattice import FLOATS
 from ...rules.schemas import aten
-from ..execution import Interpreter, own_random_numbers
+from ..interpreter import FxInterpreter, own_random_numbers
 from ..nodes import all_nodes, dtype_of, op_of, origin_of
 from ..program_draft import ProgramDraft
 from .axes import Axes, Sizes, named_sizes
 
 # The elements of all intermediates together, beyond which a run compares shapes only.
 MOST_ELEMENTS = 2**27
-Reference = ProgramDraft | Callable[[list[Any]], Any]  # A function takes the flat inputs.
+Oracle = ProgramDraft | Callable[[list[Any]], Any]  # A function takes the flat inputs.
 
 
 class Outcome(enum.Enum):
@@ -45,7 +46,7 @@ class _OtherShape(Exception):
 
 class Trials:
     def __init__(
-        self, program: ExportedProgram, axes: Axes, draft: ProgramDraft, reference: Reference
+        self, program: ExportedProgram, axes: Axes, draft: ProgramDraft, reference: Oracle
     ) -> None:
         self._axes, self._draft, self._reference = axes, draft, reference
         self._program = program
@@ -97,12 +98,18 @@ class Trials:
 
     @functools.cached_property
     def _tolerance(self) -> float:
-        """Another way to the same result rounds otherwise, so two thirds of the digits will do."""
+        """Returns how far two right results may differ.
+
+        Another algorithm rounds otherwise, so two thirds of the digits will do.
+        """
         dtypes = FLOATS.intersection([torch.float32, *map(dtype_of, all_nodes(self._draft.root))])
         return float(max(torch.finfo(dtype).eps for dtype in dtypes) ** (2 / 3))
 
     def outcome(self, sizes: Sizes, control: Sizes) -> Outcome:
-        """``control`` is a size at which the trace holds, and shows how far the two can agree."""
+        """Runs one trial.
+
+        ``control`` is a size at which the trace holds, and shows how far the two can agree.
+        """
         is_real = self._runs_on_data(sizes)
         if not is_real and not isinstance(self._reference, ProgramDraft):
             return Outcome.UNTESTED
@@ -159,7 +166,7 @@ class Trials:
             return Outcome.DIFFERENT, math.inf
         return Outcome.SAME, _error(got, want) if is_real else 0.0
 
-    def _run(self, subject: Reference, inputs: list[Any], sizes: Sizes, is_real: bool) -> Any:
+    def _run(self, subject: Oracle, inputs: list[Any], sizes: Sizes, is_real: bool) -> Any:
         if not isinstance(subject, ProgramDraft):
             return subject(inputs)
         given, values = iter(inputs), []
@@ -186,7 +193,7 @@ class Trials:
         return [value for value, spec in results if spec.kind == OutputKind.USER_OUTPUT]
 
 
-class _CheckingShapes(Interpreter):
+class _CheckingShapes(FxInterpreter):
     """Runs a graph as its ONNX form would run, which has no assertions and no strides."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -222,7 +229,7 @@ class _CheckingShapes(Interpreter):
 
 
 def _size_at(size: Any, symbols: Mapping[Any, int]) -> int | None:
-    """None if it depends on data."""
+    """Returns a symbolic size at these sizes, or None if it depends on data."""
     try:
         return size if isinstance(size, int) else int(size.xreplace(symbols))
     except (AssertionError, AttributeError, TypeError, ValueError, ZeroDivisionError):
@@ -230,7 +237,7 @@ def _size_at(size: Any, symbols: Mapping[Any, int]) -> int | None:
 
 
 def _squeezed(shape: Sequence[Any]) -> list[Any]:
-    """A graph has one rank, so it may keep an axis of size 1 that eager squeezes."""
+    """Drops the axes of size 1. A graph has one rank, so it may keep one that eager squeezes."""
     return [size for size in shape if size != 1]
 
 
@@ -241,7 +248,7 @@ def inputs_at(
     with_data: bool = True,
     zero_indices: bool = False,
 ) -> list[Any]:
-    """The program's flat example inputs, at these sizes."""
+    """Returns the program's flat example inputs, at these sizes."""
     examples = tree_leaves(program.example_inputs) if program.example_inputs else []
     inputs = []
     for node, example in itertools.zip_longest(axes.inputs, examples):
@@ -272,7 +279,7 @@ def _resized(tensor: torch.Tensor, shape: Sequence[int], seed: int) -> torch.Ten
 
 
 def _error(got: Any, want: Any) -> float:
-    """The largest relative L2 error of any output."""
+    """Returns the largest relative L2 error of any output."""
     got, want = (
         [torch.as_tensor(x) for x in tree_leaves(y) if isinstance(x, torch.Tensor | int | float)]
         for y in (got, want)
@@ -281,10 +288,9 @@ def _error(got: Any, want: Any) -> float:
         return math.inf
     errors = [0.0]
     for pair in zip(got, want, strict=True):
-        ours, theirs = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in pair)
-        ours, theirs = ours.double().flatten(), theirs.double().flatten()
+        ours, theirs = (as_real(x).double().flatten() for x in pair)
         if not ours.isfinite().equal(theirs.isfinite()):
             return 1.0
         ours, theirs = (x.nan_to_num(0, 0, 0) for x in (ours, theirs))
-        errors.append(float((ours - theirs).norm() / theirs.norm().clamp_min(1e-30)))
+        errors.append(relative_l2(ours, theirs, torch.float64))
     return max(errors)

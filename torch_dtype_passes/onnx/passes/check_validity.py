@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from ...errors import DtypeError, InputError
 from ...origin import Origin
-from ..contrib import is_in_onnx
-from ..external_weights import without_large_weights
-from ..graphs import bodies, opset_of
-from ..metadata import describe_node, origin_of
-from ..signatures import signature_of
+from ..files.weights import without_large_weights
+from ..graph.contrib import is_in_onnx
+from ..graph.metadata import describe_node, onnx_origin
+from ..graph.nodes import bodies, opset_of
+from ..graph.signatures import signature_of
 
 _LARGEST_COPIED = 64  # Shape inference reads the values of shapes, axes and the like.
 _FOR_AN_EXPORT = "Write it with other ops, or define it in custom_translation_table="
@@ -25,7 +25,7 @@ Invalid = tuple[ir.Node | None, str]
 
 
 class CheckValidity(ir.passes.InPlacePass):
-    """For a graph that we wrote. A translation of the user's may have put any op into it."""
+    """Checks a graph that we wrote. A translation of the user's may have put any op into it."""
 
     def __init__(self, remedy: str = _FOR_AN_EXPORT) -> None:
         super().__init__()
@@ -35,18 +35,21 @@ class CheckValidity(ir.passes.InPlacePass):
         if found := find_invalid(model, takes_any_op=True):
             node, reason = found
             raise _invalid(
-                Origin("An op") if node is None else origin_of(node), reason, self._remedy
+                Origin("An op") if node is None else onnx_origin(node), reason, self._remedy
             )
         return ir.passes.PassResult(model, modified=False)
 
 
 def require_valid(model: ir.Model, *, types: bool = True) -> None:
-    """For a given graph. Without ``types``, only how its nodes are formed and connected counts."""
+    """Raises if a user's graph is invalid.
+
+    Without ``types``, only how its nodes are formed and connected counts.
+    """
     if found := find_invalid(model, types=types):
         node, reason = found
         origin = Origin("The graph", node="as a whole")
         if node is not None:
-            origin = origin_of(node)
+            origin = onnx_origin(node)
             origin = dataclasses.replace(origin, node=origin.node or describe_node(node))
         raise _invalid(origin, reason, FOR_A_GIVEN_GRAPH)
 
@@ -57,7 +60,7 @@ def _invalid(origin: Origin, reason: str, remedy: str) -> DtypeError:
 
 @contextlib.contextmanager
 def blaming_invalid_nodes(model: ir.Model) -> Iterator[None]:
-    """For work that takes most invalid graphs. If it fails on one, the error names the node."""
+    """Names the invalid node if the work inside this block fails on an invalid graph."""
     try:
         yield
     except (DtypeError, InputError):
@@ -70,7 +73,7 @@ def blaming_invalid_nodes(model: ir.Model) -> Iterator[None]:
 def find_invalid(
     model: ir.Model, *, types: bool = True, takes_any_op: bool = False
 ) -> Invalid | None:
-    """The node at fault, if the checker names one, and the checker's reason."""
+    """Returns the node at fault, if the checker names one, and the checker's reason."""
     proto, nodes = _without_weights(model), list[ir.Node]()
     for own, copy in _pairs(model.graph, proto.graph):
         copy.name = f"#{len(nodes)}#"
@@ -103,7 +106,7 @@ def _pairs(graph: ir.Graph, proto: onnx.GraphProto) -> Iterator[tuple[ir.Node, o
 
 
 def _malformed(node: ir.Node, opset: int) -> str | None:
-    """What ONNX's checker cannot know: it has no schema for a contrib op."""
+    """Checks a contrib op's operands, for which ONNX's checker has no schema."""
     signature = signature_of(node, opset)
     if signature is None and not node.domain:
         if onnx.defs.has(node.op_type):
@@ -115,7 +118,7 @@ def _malformed(node: ir.Node, opset: int) -> str | None:
 
 
 def _check(proto: onnx.ModelProto, types: bool) -> None:
-    """The full check, except that the interface need not say its ranks, as runtimes agree."""
+    """Runs the full check, but lets the interface leave out its ranks, as runtimes do."""
     graph = proto.graph
     interface = [*graph.input, *graph.output]
     untyped = [value for value in graph.output if not value.type.WhichOneof("value")]

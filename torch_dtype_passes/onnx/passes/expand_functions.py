@@ -11,10 +11,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ...reasons import REASON_KEY
-from ..backend import Backend
-from ..graphs import (
-    HALVES,
+from ...formats.keys import REASON_KEY
+from ..graph.nodes import (
+    ONNX_HALVES,
     DataType,
     bodies,
     cast_before,
@@ -23,7 +22,8 @@ from ..graphs import (
     is_op,
     operand,
 )
-from ..signatures import is_typed, signature_of
+from ..graph.signatures import is_typed, signature_of
+from ..legalization.backend import Backend
 
 _DOMAIN = "pkg.torch_dtype_passes.expanded"
 # Their definitions add 1 to a small number or take it away, and in half little would be left.
@@ -44,7 +44,7 @@ class ExpandFunctions(ir.passes.InPlacePass):
             if not self._backend.writes_out(node, signature):
                 continue
             if function := _definition(node, signature.schema, self._backend.opset):
-                if is_op(node, *_CANCELS) and operand(node).dtype in HALVES:
+                if is_op(node, *_CANCELS) and operand(node).dtype in ONNX_HALVES:
                     wide = cast_before(node, operand(node), DataType.FLOAT, "target")
                     node.replace_input_with(0, wide)
                     cast_result(node.outputs[0], DataType.FLOAT, "target")

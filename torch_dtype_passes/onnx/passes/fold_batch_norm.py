@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..graphs import TO_TORCH, constant_of, is_op, is_used, operand
+from ..graph.nodes import TO_TORCH, constant_of, is_op, is_used, operand
 
 
 class FoldBatchNorm(ir.passes.InPlacePass):
@@ -64,7 +64,7 @@ def _can_fold(layer: ir.Node, norm: ir.Node) -> bool:
 
 
 def _along_outputs(factor: np.ndarray, weight: np.ndarray, layer: ir.Node) -> np.ndarray:
-    """One number for each output channel, in a shape that broadcasts over the weight."""
+    """Returns one number for each output channel, in a shape that broadcasts over the weight."""
     spatial = [1] * (weight.ndim - 2)
     if layer.op_type == "ConvTranspose":  # Its weight is [inputs, outputs of one group, ...].
         groups = layer.attributes.get_int("group", 1)
@@ -81,7 +81,10 @@ def _is_held(exact: np.ndarray, rounded: np.ndarray, dtype: torch.dtype) -> bool
 
 
 def _new_weight(graph: ir.Graph, array: np.ndarray, old: ir.Value | None, name: str) -> ir.Value:
-    """It keeps the name of the weight that it replaces, unless something else reads that."""
+    """Stores a folded weight.
+
+    It keeps the name of the one that it replaces, unless something else reads that.
+    """
     if old is None or not old.is_initializer() or len(old.uses()) > 1 or old.is_graph_output():
         while name in graph.initializers:
             name += "_"

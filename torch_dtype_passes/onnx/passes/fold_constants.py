@@ -3,9 +3,9 @@
 import onnx_ir as ir
 from onnxscript import optimizer
 
-from ...reasons import REASON_KEY
-from ..graphs import (
-    HALVES,
+from ...formats.keys import REASON_KEY
+from ..graph.nodes import (
+    ONNX_HALVES,
     PICKS_VALUES,
     STEP_FUNCTIONS,
     is_op,
@@ -31,12 +31,12 @@ class FoldConstants(ir.passes.InPlacePass):
 
 
 def _may_fold(node: ir.Node) -> bool | None:
-    """False to forbid folding a node whose inputs are constants; None to leave it to onnxscript."""
+    """Returns False to forbid folding a node, and None to leave it to onnxscript."""
     is_ours = node.metadata_props.get(REASON_KEY) in ("opmath", "safety", "precision")
-    if is_ours and is_weight(operand(node)) and operand(node).dtype in HALVES:
+    if is_ours and is_weight(operand(node)) and operand(node).dtype in ONNX_HALVES:
         return False  # The file would hold the weight in float32.
     if is_op(node, "Bernoulli", "Dropout"):
         return False  # Every run would draw the same.
     # The reference evaluator adds up in half.
-    in_half = any(value is not None and value.dtype in HALVES for value in node.inputs)
+    in_half = any(value is not None and value.dtype in ONNX_HALVES for value in node.inputs)
     return False if in_half and node.op_type not in _ROUNDS_ONCE else None

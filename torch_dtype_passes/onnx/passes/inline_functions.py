@@ -4,8 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ...errors import DtypeError
-from ..metadata import origin_of
-from ..signatures import signature_of
+from ..graph.metadata import onnx_origin
+from ..graph.signatures import signature_of
 
 
 class InlineFunctions(ir.passes.InPlacePass):
@@ -20,13 +20,16 @@ class InlineFunctions(ir.passes.InPlacePass):
 
 
 def _share_opsets(function: ir.Function, model: ir.Model) -> None:
-    """A function may import another opset than the model, if its ops are the same in both."""
+    """Gives a function the model's opset.
+
+    It may import another one if its ops are the same in both.
+    """
     own, shared = function.opset_imports.get(""), model.opset_imports.get("")
     for node in function.all_nodes() if own and shared and own != shared else ():
         first, second = (signature_of(node, opset or 0) for opset in (own, shared))
         if first and not (second and first.schema.since_version == second.schema.since_version):
             raise DtypeError.at(
-                origin_of(node),
+                onnx_origin(node),
                 f"the function {function.name!r} has it at opset {own}, which the model's opset "
                 f"{shared} defines in another way",
                 "Write both at one opset",

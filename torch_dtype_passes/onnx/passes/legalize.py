@@ -14,12 +14,11 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from ...errors import DtypeError
-from ...reasons import ON_CPU_KEY
-from ..advice import log_avoidable_casts, log_ops_on_the_cpu, other_way, refusal
-from ..backend import Backend
-from ..building import apply_rewrite, note_opset
-from ..graphs import (
-    HALVES,
+from ...formats.keys import ON_CPU_KEY
+from ..graph.builder import apply_rewrite, note_opset
+from ..graph.metadata import onnx_origin
+from ..graph.nodes import (
+    ONNX_HALVES,
     DataType,
     bodies,
     cast_before,
@@ -27,20 +26,24 @@ from ..graphs import (
     is_op,
     is_sequence_op,
     is_used,
-    name_of,
+    onnx_dtype_name,
     require_typed_casts,
     set_dtype,
 )
-from ..identities import reduce_bools, rewrite_for
-from ..metadata import origin_of
-from ..proofs import shape_arithmetic
-from ..signatures import Binding, Signature, is_typed, signature_of
-from ..wide_regions import WideRegions
-from ..widening import find_narrowing, find_widening
+from ..graph.proofs import shape_arithmetic
+from ..graph.signatures import Binding, Signature, is_typed, signature_of
+from ..legalization.advice import log_avoidable_casts, log_ops_on_the_cpu, other_way, refusal
+from ..legalization.backend import Backend
+from ..legalization.identities import reduce_bools, rewrite_for
+from ..legalization.wide_regions import WideRegions
+from ..legalization.widening import find_narrowing, find_widening
 
 
 class Legalize(ir.passes.InPlacePass):
-    """With ``advise``, it logs what the user could do better. Nodes ``as_is`` get no workaround."""
+    """Makes each node run on the backend.
+
+    With ``advise``, it logs what the user could do better. Nodes ``as_is`` get no workaround.
+    """
 
     def __init__(
         self, backend: Backend, *, advise: bool = True, as_is: Collection[ir.Node] = ()
@@ -55,12 +58,13 @@ class Legalize(ir.passes.InPlacePass):
         backend, before = self._backend, _state(model)
         backend.require_opset()
         note_opset(model)
+        as_is = {*self._as_is, *backend.left_unrefined(model)}
         planner = _Planner(backend, shape_arithmetic(model) if backend.fallback else set())
         for graph in model.graphs():
             _widen_sequences(graph, backend)
             WideRegions(graph, planner.plan(graph), backend).apply()
             planned = dict.fromkeys(graph)
-            for node in (node for node in planned if node not in self._as_is):
+            for node in (node for node in planned if node not in as_is):
                 _work_around(node, backend.fallback if node in planner.on_cpu else backend)
             added = [node for node in graph if node not in planned]
             WideRegions(graph, planner.plan(added), backend).apply()
@@ -83,7 +87,7 @@ class _Planner:
         self.on_cpu: set[ir.Node] = set()
 
     def plan(self, nodes: Iterable[ir.Node]) -> dict[ir.Node, Binding]:
-        """New dtypes for each node that needs them. Rewrites those for which there are none."""
+        """Chooses dtypes for the nodes that need others, and rewrites those that have none."""
         plans: dict[ir.Node, Binding] = {}
         pending = list(nodes)[::-1]
         while pending:
@@ -91,15 +95,15 @@ class _Planner:
             signature = signature_of(node, self.backend.opset)
             if signature is None or bodies(node):
                 continue
-            found = self._way_to_run(node, signature)
+            found = self._resolve(node, signature)
             if isinstance(found, list):
                 pending.extend(found)
             elif found != signature.binding(node):
                 plans[node] = found
         return plans
 
-    def _way_to_run(self, node: ir.Node, signature: Signature) -> Binding | list[ir.Node]:
-        """The dtypes to run the node in, or the nodes that have replaced it."""
+    def _resolve(self, node: ir.Node, signature: Signature) -> Binding | list[ir.Node]:
+        """Returns the dtypes to run the node in, or the nodes that have replaced it."""
         backend, fallback, own = self.backend, self.backend.fallback, signature.binding(node)
         if is_sequence_op(node) and (fallback or not backend.lacks(signature)):
             return own
@@ -132,7 +136,7 @@ def _widened_if_wrong(node: ir.Node, signature: Signature, backend: Backend) -> 
     kernel, own = backend.narrow_kernel_of(node), signature.binding(node)
     if kernel is None or not kernel.is_wrong:
         return None
-    wide = {name: DataType.FLOAT if dtype in HALVES else dtype for name, dtype in own.items()}
+    wide = {name: DataType.FLOAT if dtype in ONNX_HALVES else dtype for name, dtype in own.items()}
     return wide if backend.runs(node, signature, wide) else None
 
 
@@ -143,7 +147,7 @@ def _work_around(node: ir.Node, backend: Backend | None) -> None:
     is_live = node.graph is not None and any(map(is_used, node.outputs))
     if is_live and (objection := backend.objection(node)):
         raise DtypeError.at(
-            origin_of(node),
+            onnx_origin(node),
             f"the target {backend.name!r} cannot run {node.op_type} {objection}",
             f"{other_way(node, backend)}, or choose another target",
         )
@@ -159,11 +163,14 @@ def _mark_ops_on_the_cpu(model: ir.Model, backend: Backend) -> None:
         binding = signature.binding(node)
         if not backend.runs(node, signature, binding):
             data = next(value for value in (*node.inputs, *node.outputs) if value is not None)
-            node.metadata_props[ON_CPU_KEY] = name_of(data.dtype)
+            node.metadata_props[ON_CPU_KEY] = onnx_dtype_name(data.dtype)
 
 
 def _widen_sequences(graph: ir.Graph, backend: Backend) -> None:
-    """ONNX has no sequence of bfloat16, so its tensors are float32 while they are in one."""
+    """Holds bfloat16 tensors in float32 while they are in a sequence.
+
+    ONNX has no sequence of them.
+    """
     for node in [node for node in graph if is_sequence_op(node) and not bodies(node)]:
         signature = signature_of(node, backend.opset)
         if signature is None or DataType.BFLOAT16 in signature.allowed_in_sequences:

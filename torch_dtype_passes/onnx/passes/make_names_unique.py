@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 
 class MakeNamesUnique(ir.passes.InPlacePass):
-    """Inputs, outputs and weights keep their names."""
+    """Renames inner values only. Inputs, outputs and weights keep their names."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graphs = list(model.graphs())

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 import torch
 
-from ..building import Builder
-from ..graphs import HALVES, TO_TORCH, DataType, constant_of, is_op, operand
+from ..graph.builder import Builder
+from ..graph.nodes import ONNX_HALVES, TO_TORCH, DataType, constant_of, is_op, operand
 
 
 def _filler_has_one_dimension(node: ir.Node) -> None:
@@ -18,7 +18,10 @@ def _filler_has_one_dimension(node: ir.Node) -> None:
 
 
 def _float8_overflows_as_in_eager(node: ir.Node) -> None:
-    """ONNX clips to the largest number by default. Eager gives inf or NaN in most float8 dtypes."""
+    """Turns saturation off.
+
+    ONNX clips to the largest number by default, where eager gives inf or NaN in most float8 dtypes.
+    """
     target = DataType(node.attributes["to"].as_int())
     if (
         target.name.startswith("FLOAT8E")
@@ -30,7 +33,10 @@ def _float8_overflows_as_in_eager(node: ir.Node) -> None:
 
 
 def _open_end_is_infinite(node: ir.Node) -> None:
-    """A bound that is left out is the largest number to ONNX, so an infinity would turn finite."""
+    """Gives Clip an infinite bound for a missing one.
+
+    ONNX would take the largest number, and an infinity would turn finite.
+    """
     x, low, high = (*node.inputs, None, None)[:3]
     dtype = next((v.dtype for v in (*node.outputs, x, low, high) if v and v.dtype), None)
     if dtype and dtype.is_floating_point() and (low is None) != (high is None):
@@ -40,14 +46,17 @@ def _open_end_is_infinite(node: ir.Node) -> None:
 
 
 def _noise_names_its_dtype(node: ir.Node) -> None:
-    """So that `Legalize` can choose a wider one."""
+    """Gives a random op an explicit dtype, so that `Legalize` can choose a wider one."""
     dtype = node.outputs[0].dtype or operand(node).dtype
-    if "dtype" not in node.attributes and dtype in HALVES:
+    if "dtype" not in node.attributes and dtype in ONNX_HALVES:
         node.attributes.add(ir.AttrInt64("dtype", int(dtype)))
 
 
 def _no_window_starts_in_the_padding(node: ir.Node) -> None:
-    """With ``ceil_mode``, eager drops such a last window. ONNX counts it before opset 22."""
+    """Drops a last window that starts in the padding, as eager does with ``ceil_mode``.
+
+    ONNX counts it before opset 22.
+    """
     source, result, attributes = operand(node).shape, node.outputs[0].shape, node.attributes
     has_own_pads = attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
     if not (attributes.get_int("ceil_mode") and has_own_pads) or source is None or result is None:
@@ -72,7 +81,9 @@ def _no_window_starts_in_the_padding(node: ir.Node) -> None:
 
 
 def _real_signal_has_its_own_length(node: ir.Node) -> None:
-    """Unless ``dft_length`` is constant, ONNX infers the spectrum's length for the signal too.
+    """Keeps ONNX from inferring a wrong length for an inverse real DFT.
+
+    Unless ``dft_length`` is constant, ONNX infers the spectrum's length for the signal too.
 
     Runtimes then allocate too little. A Slice that takes everything hides the spectrum's shape.
     """
@@ -99,7 +110,10 @@ _AS_IN_EAGER = {"Cast": _float8_overflows_as_in_eager, "Clip": _open_end_is_infi
 
 
 class MendAttributes(ir.passes.InPlacePass):
-    """Without ``as_in_eager``, the graph means what ONNX says, and keeps its answer."""
+    """Corrects attributes.
+
+    Without ``as_in_eager``, the graph means what ONNX says, and keeps its answer.
+    """
 
     def __init__(self, *, as_in_eager: bool = True) -> None:
         super().__init__()

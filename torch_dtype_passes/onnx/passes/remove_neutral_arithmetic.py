@@ -7,7 +7,7 @@ which matters to whatever divides by it: such an addition stays.
 import numpy as np
 import onnx_ir as ir
 
-from ..graphs import MOVES_VALUES, READS_SHAPE, bodies, constant_of, operand, values_read
+from ..graph.nodes import MOVES_VALUES, READS_SHAPE, bodies, constant_of, operand, values_read
 
 # The neutral number, and the positions at which it is neutral.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
@@ -15,7 +15,7 @@ _TELLS_ZEROS_APART = {"Div", "Reciprocal", "Pow"}
 
 
 class RemoveNeutralArithmetic(ir.passes.InPlacePass):
-    """Each becomes an Identity, for constant folding to take out."""
+    """Turns each such op into an Identity, for constant folding to take out."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
@@ -30,7 +30,7 @@ class RemoveNeutralArithmetic(ir.passes.InPlacePass):
 
 
 def _whose_zero_sign_matters(graph: ir.Graph, is_main: bool) -> set[ir.Value]:
-    """The values that a division may read, and those that are returned as they are."""
+    """Returns the values that a division may read, and those that are returned as they are."""
     returned, divisors = set(graph.outputs), set(() if is_main else graph.outputs)
     for node in reversed(graph):
         if node.op_type in MOVES_VALUES and not returned.isdisjoint(node.outputs):

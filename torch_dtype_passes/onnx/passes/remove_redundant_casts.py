@@ -9,11 +9,11 @@ float32)`` is a rounding that the model asked for. Both stay.
 
 import onnx_ir as ir
 
-from ...reasons import REASON_KEY
-from ..graphs import (
+from ...formats.keys import REASON_KEY
+from ..graph.nodes import (
     DataType,
     converted_number,
-    is_lossless,
+    is_lossless_in_onnx,
     is_op,
     new_constant,
     operand,
@@ -60,7 +60,7 @@ def _simplify(graph: ir.Graph) -> bool:
 
 
 def _options(cast: ir.Node) -> str:
-    """Those that bear on its result."""
+    """Describes the attributes that bear on a cast's result."""
     names = ("to", "saturate", "round_mode") if "FLOAT8" in str(cast.outputs[0].dtype) else ("to",)
     return str([cast.attributes[name].value if name in cast.attributes else None for name in names])
 
@@ -77,10 +77,10 @@ def _lossless_source(value: ir.Value, to: DataType | None) -> ir.Value:
     while is_op(producer := value.producer(), "Cast", "Identity"):
         assert producer is not None and to is not None
         source = operand(producer).dtype
-        if source is None or value.dtype is None or not is_lossless(source, value.dtype):
+        if source is None or value.dtype is None or not is_lossless_in_onnx(source, value.dtype):
             break
         # An integer that does not fit wraps, and a float does not.
-        may_wrap = source.is_integer() and to.is_integer() and not is_lossless(source, to)
+        may_wrap = source.is_integer() and to.is_integer() and not is_lossless_in_onnx(source, to)
         if may_wrap and value.dtype.is_floating_point():
             break
         value = operand(producer)

@@ -10,24 +10,24 @@ import logging
 import onnx_ir as ir
 
 from ...errors import DtypeError
+from ...formats.keys import REASON_KEY
 from ...origin import Origin
-from ...reasons import REASON_KEY
-from ..advice import opt_in
-from ..backend import ONLY_STORE, Backend
-from ..graphs import (
+from ..graph.metadata import onnx_origin
+from ..graph.nodes import (
     READS_SHAPE,
     DataType,
     cast_before,
-    is_lossless,
+    is_lossless_in_onnx,
     is_op,
-    name_of,
+    onnx_dtype_name,
     operand,
     remove_unused_nodes,
     set_dtype,
     values_in,
 )
-from ..identities import wrap_before_cast
-from ..metadata import origin_of
+from ..legalization.advice import opt_in
+from ..legalization.backend import ONLY_STORE, Backend
+from ..legalization.identities import wrap_before_cast
 
 _logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class ReplaceDtypes(ir.passes.InPlacePass):
         for value, stand_in in replaced.items():
             if not backend.allow_narrowing and _loses_digits(value, stand_in):
                 node = value.producer() or value.consumers()[0]
-                raise _refusal(origin_of(node), "its value", value, backend)
+                raise _refusal(onnx_origin(node), "its value", value, backend)
             if (producer := value.producer()) and is_op(producer, "Cast"):
                 wrap_before_cast(producer)
         for value, stand_in in replaced.items():
@@ -63,7 +63,7 @@ class ReplaceDtypes(ir.passes.InPlacePass):
 
 
 def _cast_back_for_readers(value: ir.Value) -> None:
-    """For a value of a dtype that the target has, but not in this place."""
+    """Casts a value back for its readers, if the target has its dtype but not in this place."""
     assert value.dtype is not None and value.graph is not None
     for reader, index in value.uses():
         if not is_op(reader, *ONLY_STORE):
@@ -78,7 +78,7 @@ def _cast_back_for_readers(value: ir.Value) -> None:
 
 
 def _settle_copy(node: ir.Node) -> None:
-    """A cast may now change nothing, and a copy may now change the dtype."""
+    """Turns an idle cast into a copy, and a copy that now changes the dtype into a cast."""
     if not is_op(node, "Cast", "Identity"):
         return
     source, result = operand(node), node.outputs[0]
@@ -104,28 +104,31 @@ def require_interface(model: ir.Model, backend: Backend) -> list[str]:
             if not backend.allow_narrowing:
                 raise _refusal(None, f"The {kind} {value.name!r}", value, backend)
             changes.append(
-                f"the {kind} {value.name!r} is {name_of(backend.stand_ins[value.dtype])}"
+                f"the {kind} {value.name!r} is {onnx_dtype_name(backend.stand_ins[value.dtype])}"
             )
     return changes
 
 
 def _refusal(origin: Origin | None, what: str, value: ir.Value, backend: Backend) -> DtypeError:
     assert value.dtype is not None
-    dtype, stand_in = name_of(value.dtype), name_of(backend.stand_ins[value.dtype])
+    dtype, stand_in = onnx_dtype_name(value.dtype), onnx_dtype_name(backend.stand_ins[value.dtype])
     problem = f"{what} is {dtype}, which the target {backend.name!r} does not have"
     remedy = f"To make it {stand_in}, {opt_in(backend)}, or convert it in the model"
     return DtypeError.at(origin, problem, remedy) if origin else DtypeError(f"{problem}. {remedy}.")
 
 
 def _loses_digits(value: ir.Value, stand_in: DataType) -> bool:
-    """It does not if every reader rounds it at least as much."""
+    """Whether the stand-in loses digits.
+
+    It does not if every reader rounds the value at least as much.
+    """
 
     def rounds(reader: ir.Node) -> bool:
         to = reader.outputs[0].dtype if is_op(reader, "Cast") else None
-        return to is not None and to.is_floating_point() and is_lossless(to, stand_in)
+        return to is not None and to.is_floating_point() and is_lossless_in_onnx(to, stand_in)
 
     readers = (reader for reader in value.consumers() if not is_op(reader, *READS_SHAPE))
-    return not is_lossless(value.dtype, stand_in) and not all(map(rounds, readers))
+    return not is_lossless_in_onnx(value.dtype, stand_in) and not all(map(rounds, readers))
 
 
 def _retype(value: ir.Value, dtype: DataType) -> None:

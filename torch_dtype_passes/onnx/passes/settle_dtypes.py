@@ -13,7 +13,8 @@ import onnx_ir as ir
 import torch
 
 from ...errors import DtypeError
-from ..graphs import (
+from ..graph.metadata import onnx_origin
+from ..graph.nodes import (
     TO_ONNX,
     TO_TORCH,
     DataType,
@@ -25,16 +26,15 @@ from ..graphs import (
     is_sequence_op,
     is_used,
     is_weight,
-    name_of,
+    onnx_dtype_name,
     operand,
     opset_of,
 )
-from ..metadata import origin_of
-from ..signatures import Signature, signature_of
+from ..graph.signatures import Signature, signature_of
 
 
 class SettleDtypes(ir.passes.InPlacePass):
-    """Without ``repair``, a node that would need a cast is an error."""
+    """Infers the dtypes. Without ``repair``, a node that would need a cast is an error."""
 
     def __init__(self, *, repair: bool = True) -> None:
         super().__init__()
@@ -53,9 +53,9 @@ def _mismatch(cast: ir.Node) -> DtypeError:
     source, result = operand(cast), cast.outputs[0]
     node = next(iter(result.consumers()), None) or source.producer() or cast
     return DtypeError.at(
-        origin_of(node),
-        f"the graph is invalid at {node.name!r}: {source.name!r} is {name_of(source.dtype)} "
-        f"where {name_of(result.dtype)} belongs",
+        onnx_origin(node),
+        f"the graph is invalid at {node.name!r}: {source.name!r} is "
+        f"{onnx_dtype_name(source.dtype)} where {onnx_dtype_name(result.dtype)} belongs",
         "Export the model again, or add the missing Cast",
     )
 
@@ -89,7 +89,7 @@ def _infer_graph(graph: ir.Graph, opset: int) -> None:
 
 
 def _type_body_inputs(node: ir.Node, body: ir.Graph) -> None:
-    """A body's inputs line up with the node's last operands."""
+    """Types a body's inputs, which line up with the node's last operands."""
     given = [None if value is None else value.type for value in node.inputs]
     if is_op(node, "Loop"):
         given[:2] = ir.TensorType(DataType.INT64), ir.TensorType(DataType.BOOL)
@@ -132,7 +132,10 @@ def _unify_operands(node: ir.Node, signature: Signature) -> dict[str, ir.TypePro
 
 
 def _common_dtype(values: list[ir.Value]) -> DataType:
-    """Numbers that the translation made give way to the model's own values."""
+    """Promotes the values' dtypes.
+
+    Numbers that the translation made give way to the model's own values.
+    """
     decisive = [v for v in values if not _is_made_of_constants(v)] or values
     dtypes = (TO_TORCH[value.dtype] for value in decisive if value.dtype is not None)
     return TO_ONNX[functools.reduce(torch.promote_types, dtypes)]
@@ -167,7 +170,7 @@ def _result_type(
 
 
 def _usual_type(node: ir.Node, signature: Signature, parameter: str) -> ir.TypeProtocol | None:
-    """Of a contrib op's result whose dtype no operand has: statistics, or what is not quantized."""
+    """Guesses the dtype of a contrib op's result that no operand shares, such as its statistics."""
     if node.op_type in ("QGemm", "QuantizeLinear") and len(node.inputs) in (3, 9):
         return operand(node, -1).type  # That of its zero point.
     usual = DataType.UINT8 if node.op_type == "QuantizeLinear" else DataType.FLOAT

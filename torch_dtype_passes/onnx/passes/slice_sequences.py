@@ -8,8 +8,8 @@ With ``keep_static``, it leaves the splits of which the optimizer makes one Spli
 
 import onnx_ir as ir
 
-from ..building import Builder
-from ..graphs import DataType, constant_of, is_op, operand
+from ..graph.builder import Builder
+from ..graph.nodes import DataType, constant_of, is_op, operand
 
 
 class SliceSequences(ir.passes.InPlacePass):
@@ -46,7 +46,10 @@ def _is_read_part_by_part(node: ir.Node) -> bool:
 
 
 def _has_one_size(node: ir.Node) -> bool | None:
-    """As opposed to one for each part. None if the graph does not say."""
+    """Whether a split has one size for all parts, and not one for each.
+
+    Returns None if the graph does not say.
+    """
     sizes = operand(node, 1)
     if is_op(sizes.producer(), "Concat"):
         return False

@@ -12,13 +12,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..building import Builder, note_opset
-from ..graphs import READS_SHAPE, DataType, is_op, values_read
+from ..graph.builder import Builder, note_opset
+from ..graph.nodes import READS_SHAPE, DataType, is_op, values_read
 
 
 class StopAtGuards(ir.passes.InPlacePass):
     def __init__(self, messages: Sequence[str]) -> None:
-        """There is one message for each of the graph's last outputs, which are the conditions."""
+        """Takes one message for each of the graph's last outputs, which are the conditions."""
         super().__init__()
         self._messages = messages
 
@@ -43,7 +43,10 @@ def _measured_inputs(value: ir.Value) -> set[ir.Value]:
 
 
 def _guard(graph: ir.Graph, condition: ir.Value, message: str) -> None:
-    """Its inputs stop the graph before another op fails. If none is read, an output is guarded."""
+    """Guards the graph's inputs, which stops it before another op fails.
+
+    If none is read, an output is guarded.
+    """
     anchor = condition.producer()
     assert anchor is not None
     op, measured = Builder(anchor, DataType.INT64), _measured_inputs(condition)

@@ -1,4 +1,4 @@
-"""All of ``x / sqrt(mean(x * x) + eps)``: rounding the sum would lose the epsilon again."""
+"""Keeps all of ``x / sqrt(mean(x * x) + eps)`` in float32, since half would lose the epsilon."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from ..view.ops import Op, reachable
 from . import hazard
 from .facts import Facts
 
-_MAGNITUDES = Kind.MEAN | Kind.SUM | Kind.LENGTH | Kind.SPREAD | Kind.POWER | Kind.SIGN | Kind.MOVE
+_MAGNITUDES = Kind.MEAN | Kind.SUM | Kind.LENGTH | Kind.POWER | Kind.SIGN | Kind.MOVE
 
 
 @hazard(rank=30)
@@ -18,7 +18,7 @@ def epsilon_formulas(facts: Facts) -> Iterator[tuple[Op, str]]:
         return [given for given in op.data if len(given.users) == 1 and given.kind in _MAGNITUDES]
 
     def uses_after(op: Op) -> list[Op]:
-        """Up to where the value meets another, or has an ordinary size again."""
+        """Follows the value until it meets another, or has an ordinary size again."""
         is_unary = len(op.float_inputs) == 1 or op.kind is Kind.MOVE
         goes_on = is_unary and op.kind not in Kind.BOUNDED | Kind.LOG
         return op.users if op in shifts or goes_on else []
@@ -28,5 +28,7 @@ def epsilon_formulas(facts: Facts) -> Iterator[tuple[Op, str]]:
 
 
 def _shifts_by_an_epsilon(facts: Facts, op: Op) -> bool:
-    sizes = *op.constants, *(() if op in facts.rescaled else map(facts.largest, op.inputs))
+    # A learned bias may be as small, and is no epsilon.
+    operands = (o for o in op.inputs if o.kind is not Kind.PARAMETER or o.elements == 1)
+    sizes = *op.constants, *(() if op in facts.rescaled else map(facts.largest, operands))
     return op.kind in Kind.ADD | Kind.CLAMP and any(0 < size < facts.lowest for size in sizes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...rules.lattice import name_of
+from ...rules.lattice import dtype_name
 from ..ranges import Ranges
 from ..view.formulas import mark_formulas
 from ..view.kinds import Kind
@@ -30,7 +30,7 @@ class Facts:
 
     @property
     def name(self) -> str:
-        return name_of(self.half)
+        return dtype_name(self.half)
 
     @functools.cached_property
     def highest(self) -> float:
@@ -44,5 +44,8 @@ class Facts:
         return self.ranges.largest.get(op, 0.0)
 
     def exposure(self, op: Op) -> float:
-        """Its size as it compares with `highest`. A weight cannot grow, so it needs no headroom."""
+        """Returns the op's size as it compares with `highest`.
+
+        A weight cannot grow, so it needs no headroom.
+        """
         return self.largest(op) / (HEADROOM if op.source.kind in Kind.STORED else 1)

@@ -18,7 +18,7 @@ def sources_of_a_length(facts: Facts) -> Iterator[tuple[Op, str]]:
         sources = reachable([step], _values_read)
         if sum(op.work for op in sources) <= _MOST_WORK * sum(op.work for op in ops):
             for op in sources:
-                yield op, f"{step.name} makes an output's length of it"
+                yield op, f"{step.origin.op} makes an output's length of it"
         else:
             warnings.warn(
                 f"{step.origin} decides the length of an output, and most of the model feeds it. "
@@ -29,7 +29,7 @@ def sources_of_a_length(facts: Facts) -> Iterator[tuple[Op, str]]:
 
 
 def _steps_before(sized: list[Op]) -> list[Op]:
-    """The ops at which floats become the integers and bools that these sizes come from."""
+    """Returns the ops at which floats become the integers and bools that these sizes come from."""
     steps = []
     for op in reachable(sized, lambda op: [o for o in _values_read(op) if not o.is_float]):
         is_step = op.kind in Kind.CAST | Kind.COMPARE | Kind.RANK | Kind.RANGE
@@ -42,5 +42,5 @@ def _steps_before(sized: list[Op]) -> list[Op]:
 
 
 def _values_read(op: Op) -> list[Op]:
-    """Its operands, but for those of which it reads only the shape."""
+    """Returns the operands whose values it reads, and not only their shape."""
     return op.data if op.kind in Kind.SIZE | Kind.FILL else op.inputs

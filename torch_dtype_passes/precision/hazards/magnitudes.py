@@ -1,11 +1,12 @@
-"""Values and constants that are outside the range of half, or near its ends."""
+"""Values and constants that are outside the range of half, or near its limits."""
 
 import math
 from collections.abc import Iterator
 
 import torch
 
-from ..view.kinds import Role
+from ..view.formulas import feeds_a_softmax
+from ..view.kinds import Kind, Role
 from ..view.ops import Op
 from . import hazard
 from .facts import HEADROOM, Facts
@@ -22,7 +23,9 @@ def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
         large = [value for value in _values_of(op) if facts.largest(value) > facts.highest]
         if any(facts.exposure(value) > facts.highest for value in large):
             size = max(map(facts.largest, large))
-            yield op, f"values reach {size:.2g}, too near the limit of {facts.name}"
+            are_scores = op.kind is Kind.PRODUCT and not op.weights and feeds_a_softmax(op)
+            what = "attention scores" if are_scores and large == [op] else "values"
+            yield op, f"{what} reach {size:.2g}, too near the limit of {facts.name}"
         elif (size := facts.ranges.scores.get(op, 0.0)) > facts.highest:
             yield op, f"attention scores reach {size:.2g}, too near the limit of {facts.name}"
 

@@ -23,7 +23,9 @@ def attention_masks(facts: Facts) -> Iterator[tuple[Op, str]]:
     masked: set[Op] = set()
     for op in reversed(facts.view.ops):
         is_needed = any(user in masked or _takes_as_a_mask(user, op) for user in op.users)
-        if (op.kind in _SINKS and not reached.isdisjoint(op.data)) or (op in reached and is_needed):
+        # A test for fully masked rows must not see -1e9 as -inf either.
+        is_sink = op.kind in _SINKS or (op.kind is Kind.COMPARE and is_needed)
+        if (is_sink and not reached.isdisjoint(op.data)) or (op in reached and is_needed):
             masked.add(op)
             yield op, "it carries an attention mask"
 

@@ -19,13 +19,16 @@ _SHORT_SCAN = 256
 def arguments_of_periodic_functions(facts: Facts) -> Iterator[tuple[Op, str]]:
     periodic = (op for op in facts.view.ops if op.kind in Kind.SINE | Kind.WRAP)
     for op in reachable(
-        periodic, lambda op: [o for o in op.float_inputs if not _ends_it(facts, o)]
+        periodic, lambda op: [o for o in op.float_inputs if not _starts_a_phase(facts, o)]
     ):
         yield op, "a periodic function needs all the digits of its argument"
 
 
-def _ends_it(facts: Facts, op: Op) -> bool:
-    """Before these the numbers are activations like any other."""
+def _starts_a_phase(facts: Facts, op: Op) -> bool:
+    """Whether a phase starts after this op.
+
+    Before it the numbers are activations like any other.
+    """
     if op.is_learned_layer:  # Unless it makes Fourier features of an input.
         is_first = any(operand.source.kind is Kind.INPUT for operand in op.float_inputs)
         return not (is_first and facts.largest(op) > _SEVERAL_TURNS)
@@ -33,7 +36,7 @@ def _ends_it(facts: Facts, op: Op) -> bool:
 
 
 def long_running_sums(facts: Facts) -> list[Op]:
-    """The scans in such an argument that are long enough to drift, even in float32."""
+    """Returns the scans in a phase that are long enough to drift, even in float32."""
     scans = {op for op, _ in arguments_of_periodic_functions(facts) if op.kind is Kind.SCAN}
     long = {op for op in scans if any(isinstance(n, str) or n > _SHORT_SCAN for n in op.reduced)}
     return [op for op in facts.view.ops if op in long and op.float_inputs]

@@ -45,7 +45,7 @@ def _sums_a_dynamic_axis(facts: Facts, op: Op) -> bool:
 
 
 def _until_normalized(facts: Facts, starts: Callable[[Op], bool]) -> Iterator[Op]:
-    """From each such op on, up to and including the op that gives its values a size again."""
+    """Yields each op from a start on, up to and including the op that bounds its values again."""
     unknown: set[Op] = set()
     counts: set[Op] = set()  # What grows with the same axes, and so can divide it out.
     for op in facts.view.ops:

@@ -13,7 +13,7 @@ from ..view.ops import Op, reachable
 from . import hazard
 from .facts import HEADROOM, Facts
 
-_CARRIERS = Kind.MOVE | Kind.JOIN | Kind.PART | Kind.CAST
+_CARRIERS = Kind.MOVE | Kind.JOIN | Kind.CAST
 _OFFSETS = Kind.ADD | Kind.MULTIPLY | Kind.CLAMP | Kind.ROUND | Kind.SIGN
 
 

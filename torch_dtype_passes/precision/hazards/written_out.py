@@ -1,4 +1,4 @@
-"""A softmax or a norm as one op computes in float32 inside. Written out, it does here too."""
+"""Keeps a written-out softmax or norm in float32, as the single op computes inside."""
 
 from collections.abc import Iterator
 

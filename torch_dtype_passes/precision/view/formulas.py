@@ -7,11 +7,12 @@ Both divide a tensor by something that was reduced from that same tensor.
 """
 
 from .kinds import Kind, Role
-from .ops import Op, View
+from .ops import Op, View, reachable
 
-_REDUCTIONS = Kind.SUM | Kind.SUM_OF_POWERS | Kind.MEAN | Kind.LENGTH | Kind.SPREAD
+_REDUCTIONS = Kind.SUM | Kind.SUM_OF_POWERS | Kind.MEAN | Kind.LENGTH
 _ON_THE_WAY = _REDUCTIONS | Kind.MOVE | Kind.CAST | Kind.SIGN | Kind.CLAMP | Kind.POWER
 _ON_THE_WAY |= Kind.ADD | Kind.MULTIPLY | Kind.DIVIDE
+_BEFORE_A_SOFTMAX = Kind.ADD | Kind.MULTIPLY | Kind.DIVIDE | Kind.EXACT | Kind.SQUASH
 
 
 def mark_formulas(view: View) -> list[list[Op]]:
@@ -22,8 +23,8 @@ def mark_formulas(view: View) -> list[list[Op]]:
             numerator, divisor = quotient
             top = _unmoved(numerator)
             # A layer norm may take the variance before the mean is subtracted.
-            ends = {top, *map(_unmoved, top.data if top.kind is Kind.ADD else ())}
-            if chain := _reduction_from(ends, divisor):
+            starts = {top, *map(_unmoved, top.data if top.kind is Kind.ADD else ())}
+            if chain := _reduction_from(starts, divisor):
                 op.completes = Kind.SOFTMAX if top.kind is Kind.EXP else Kind.NORM
                 formulas.append([*[top] * (top.kind is Kind.EXP), *chain, op])
     return formulas
@@ -52,10 +53,10 @@ def _unmoved(op: Op) -> Op:
     return op
 
 
-def _reduction_from(ends: set[Op], op: Op) -> list[Op]:
-    """The ops from one of the ``ends`` to ``op``, if they are a chain with a reduction in it."""
+def _reduction_from(starts: set[Op], op: Op) -> list[Op]:
+    """Returns the chain from one of the ``starts`` to ``op``, if it has a reduction in it."""
     chain: list[Op] = []
-    while _unmoved(op) not in ends:
+    while _unmoved(op) not in starts:
         varying = [o for o in op.given_as(Role.DATA, Role.DIVISOR) if not _is_a_number(o)]
         if op.kind not in _ON_THE_WAY or len(varying) != 1:
             return []
@@ -67,3 +68,10 @@ def _reduction_from(ends: set[Op], op: Op) -> list[Op]:
 def _is_a_number(op: Op) -> bool:
     is_fixed = not op.source.float_inputs and op.source.kind is not Kind.INPUT
     return not op.is_float or (op.elements == 1 and is_fixed)
+
+
+def feeds_a_softmax(product: Op) -> bool:
+    def onward(op: Op) -> list[Op]:
+        return op.users[:1] if op is product or op.kind in _BEFORE_A_SOFTMAX else []
+
+    return any(op.kind in Kind.SOFTMAX | Kind.EXP for op in reachable([product], onward))

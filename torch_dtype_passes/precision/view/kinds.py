@@ -4,9 +4,12 @@ from enum import Enum, Flag, auto
 
 
 class Kind(Flag):
-    """An op has one kind. ``op.kind in Kind.ADD | Kind.MULTIPLY`` asks for several."""
+    """What an op does.
 
-    INPUT = auto()  # Of the graph or of a subgraph, or state that the model writes to.
+    Each has one kind, and ``op.kind in Kind.ADD | Kind.MULTIPLY`` asks for several.
+    """
+
+    INPUT = auto()  # An input of the graph or of a subgraph.
     PARAMETER = auto()  # Stored and learned.
     CONSTANT = auto()  # Stored and not learned, such as a window.
     OUTPUT = auto()
@@ -16,7 +19,6 @@ class Kind(Flag):
 
     MOVE = auto()  # Rearranges or picks the elements of one tensor.
     JOIN = auto()  # Each element comes from one of several operands.
-    PART = auto()  # One result of an op that has several.
     CAST = auto()
     SIGN = auto()  # Changes or drops elements by their sign: neg, abs, relu.
     CLAMP = auto()  # The larger or the smaller of its operands.
@@ -25,7 +27,7 @@ class Kind(Flag):
     ROUND = auto()
     COMPARE = auto()
 
-    ADD = auto()  # Or subtract.
+    ADD = auto()  # Adds or subtracts.
     MULTIPLY = auto()
     DIVIDE = auto()
     POWER = auto()  # By a constant exponent.
@@ -38,10 +40,9 @@ class Kind(Flag):
 
     SUM = auto()
     SCAN = auto()  # A running sum.
-    SUM_OF_POWERS = auto()  # Or a product along an axis. It grows as a sum does, but faster.
+    SUM_OF_POWERS = auto()  # Also a product along an axis. Both grow faster than a sum.
     MEAN = auto()  # Along an axis, in a window, or between neighbours.
     LENGTH = auto()  # A vector's norm.
-    SPREAD = auto()  # A variance or a standard deviation.
     LOG_SUM_EXP = auto()
     SOFTMAX = auto()
     LOG_SOFTMAX = auto()
@@ -57,7 +58,7 @@ class Kind(Flag):
     STORED = PARAMETER | CONSTANT
     SOURCE = INPUT | STORED
     # These round nothing: each result is one of the operands' numbers, or a whole one.
-    EXACT = MOVE | JOIN | PART | CAST | SIGN | CLAMP | EXTREME | RANK | ROUND | COMPARE
+    EXACT = MOVE | JOIN | CAST | SIGN | CLAMP | EXTREME | RANK | ROUND | COMPARE
     BOUNDED = SQUASH | SINE | SOFTMAX | LOG_SOFTMAX
     ALONG_AXES = SUM | SCAN | SUM_OF_POWERS | LENGTH | RANK  # These record what they reduce.
     CONTRACTION = PRODUCT | ATTENTION | FUSED

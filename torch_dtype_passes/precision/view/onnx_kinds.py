@@ -94,12 +94,15 @@ _ROLES = {
 
 
 def name_in_table(domain: str, op_type: str) -> str:
-    """A contrib op goes by its bare name, unless ONNX has another op of that name."""
+    """Returns the op's key in the table.
+
+    A contrib op goes by its bare name, unless ONNX has another op of that name.
+    """
     return full if (full := f"{domain}.{op_type}") in KINDS else op_type
 
 
 def kind_of(domain: str, op_type: str) -> Kind | None:
-    """None for an op that the table does not know."""
+    """Returns the op's kind, or None if the table does not know it."""
     is_known = domain in ("", "ai.onnx", "com.microsoft")
     return KINDS.get(name_in_table(domain, op_type)) if is_known else None
 

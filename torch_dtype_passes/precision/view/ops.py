@@ -1,8 +1,6 @@
-"""The view itself: ops with a kind, and operands with a role. It knows neither FX nor ONNX."""
+"""The graph as the analyses see it: ops that have a kind, and operands that have a role."""
 
-import collections
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +20,7 @@ class Op:
         elements: Of the result, at the example sizes.
         constants: The magnitudes of the numbers in the call that half would round.
         reduced: The sizes of the axes that it sums or ranks over.
-        power: What a factor on its operand is raised to, for a power or a spread.
+        power: What a factor on its operand is raised to, for a power.
         work: The multiplications of a contraction, at the example sizes.
         unsafe: Why its half form needs float32 inside, as in `Rule.hazard`.
         sets_a_length: Whether the values of its operands decide the size of an output.
@@ -71,12 +69,12 @@ class Op:
 
     @property
     def acts_as(self) -> Kind:
-        """Its kind, or that of the formula which it completes."""
+        """Returns its kind, or that of the formula which it completes."""
         return self.completes or self.kind
 
     @property
     def source(self) -> "Op":
-        """What computed these numbers, before they were reshaped or picked from."""
+        """Returns what computed these numbers, before they were reshaped or picked from."""
         op = self
         while op.kind in Kind.EXACT and len(data := [d for d in op.data if d.is_float]) == 1:
             op = data[0]
@@ -85,7 +83,7 @@ class Op:
     @functools.cached_property
     def is_stored(self) -> bool:
         """Whether it is a stored tensor, or a rearranged one."""
-        is_rearranged = self.kind in Kind.MOVE | Kind.PART and len(self.inputs) == 1
+        is_rearranged = self.kind is Kind.MOVE and len(self.inputs) == 1
         return self.kind in Kind.STORED or (is_rearranged and self.inputs[0].is_stored)
 
     @property
@@ -94,7 +92,7 @@ class Op:
 
     @property
     def learned_tables(self) -> list["Op"]:
-        """Its weights that make up the size of a file: not its bias, and no fixed table."""
+        """Returns the weights that make up a file's size: no bias, and no fixed table."""
         return [
             op
             for op in self.weights
@@ -122,26 +120,10 @@ class View:
             _respell(op)
             for operand in op.inputs:
                 operand.users.append(op)
-        self.candidates = [op for op in self.ops if op.can_be_half]
 
     @functools.cached_property
-    def keys(self) -> dict[Op, tuple[str, str]]:
-        """For each op, its module and a name such as ``linear#2`` that counts within it."""
-        counts: collections.Counter[tuple[str, str]] = collections.Counter()
-        keys = {}
-        for op in self.ops:
-            counts[op.origin.module, op.name] += 1
-            keys[op] = op.origin.module, f"{op.name}#{counts[op.origin.module, op.name]}"
-        return keys
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """The same for one architecture, whatever its weights and the sizes of its inputs."""
-        parts = [
-            (self.keys[op], [w.shape for w in op.weights if w.source.kind is Kind.PARAMETER])
-            for op in self.candidates
-        ]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    def candidates(self) -> list[Op]:
+        return [op for op in self.ops if op.can_be_half]
 
 
 def _respell(op: Op) -> None:
@@ -155,7 +137,7 @@ def _respell(op: Op) -> None:
 
 
 def reachable(starts: Iterable[Op], steps: Callable[[Op], Iterable[Op]]) -> list[Op]:
-    """The ``starts``, and each op that ``steps`` leads to from one that was reached."""
+    """Returns the ``starts``, and each op that ``steps`` leads to from one that was reached."""
     found = dict.fromkeys(starts)
     pending = list(found)
     while pending:
@@ -167,5 +149,5 @@ def reachable(starts: Iterable[Op], steps: Callable[[Op], Iterable[Op]]) -> list
 
 
 def count_of(sizes: Iterable[Size], examples: Mapping[str, int]) -> int:
-    """The product of the sizes at the example inputs. One that is unknown counts as 1."""
+    """Returns the product of the sizes at the example inputs. One that is unknown counts as 1."""
     return math.prod(size if isinstance(size, int) else examples.get(size, 1) for size in sizes)

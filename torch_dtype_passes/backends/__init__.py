@@ -1,1 +1,0 @@
-"""What each backend runs and gets wrong, a file for each, and running a graph."""

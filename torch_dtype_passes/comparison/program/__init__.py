@@ -1,0 +1,1 @@
+"""A PyTorch module or program as the source of right answers."""

@@ -1,0 +1,1 @@
+"""Decompositions of convolution, pooling and resizing."""

@@ -1,0 +1,1 @@
+"""Decompositions of the special functions, most of them by fitted polynomials."""

@@ -1,0 +1,1 @@
+"""Capturing a module as an ExportedProgram."""

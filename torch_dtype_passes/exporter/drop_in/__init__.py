@@ -1,0 +1,1 @@
+"""`promote_types`, with its workarounds for the stock exporter."""

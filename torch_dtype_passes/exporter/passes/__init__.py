@@ -1,0 +1,1 @@
+"""The ONNX passes that read the FX node behind each ONNX node."""

@@ -1,0 +1,1 @@
+"""Translating aten ops to ONNX ops."""

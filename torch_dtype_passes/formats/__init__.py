@@ -1,0 +1,1 @@
+"""What the library stores in programs, ONNX files and plans. Every later release reads it."""

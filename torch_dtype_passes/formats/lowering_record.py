@@ -1,0 +1,75 @@
+"""What `lower_precision` was asked for and reached, as it is stored with the program."""
+
+import dataclasses
+import json
+from typing import Any
+
+from .plan import PrecisionPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """A region of the graph whose values are multiplied by ``2 ** exponent``."""
+
+    exponent: int
+    largest: float  # Before that.
+    first_module: str
+    last_module: str
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweringRecord:
+    """The terms and the result of one `lower_precision`.
+
+    Attributes:
+        metric: The name of the user's metric, if ``tolerance`` and ``error`` are in one.
+        error: The worst on the samples.
+        was_run: False only where an earlier release stored an error that it had only simulated.
+        matmul_share: Of the multiplications in matmuls and convolutions, those in half on the
+            target.
+        weight_share: Of the bytes of float weights, those in half.
+        would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
+        plan: What was decided. A program that an earlier release lowered has none.
+        runner: The real backend that the graph also ran on, with the error ``runner_error``.
+        runner_on_cpu: The type of each op that this backend left to the CPU.
+        target: What `export` writes it for by default, since the tolerance depends on that.
+        random_inputs: Whether the samples were random ones, for want of real ones.
+        axis_names: Those that `export` gives to each input's axes, by its path in the call.
+        readable_names: Whether `export` names the inputs and outputs by their paths, by default.
+    """
+
+    dtype: str
+    tolerance: float
+    metric: str | None
+    error: float
+    was_run: bool
+    matmul_share: float
+    weight_share: float
+    scales: tuple[Scale, ...] = ()
+    would_scale: tuple[Scale, ...] = ()
+    plan: PrecisionPlan | None = dataclasses.field(default=None, repr=False)
+    runner: str | None = None
+    runner_error: float | None = None
+    runner_on_cpu: tuple[str, ...] = ()
+    target: str | None = None
+    random_inputs: bool = False
+    axis_names: dict[str, list[str | None]] = dataclasses.field(default_factory=dict, hash=False)
+    readable_names: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns all fields but the plan, which is long and has a format of its own."""
+        data = dataclasses.asdict(dataclasses.replace(self, plan=None))
+        return {key: value for key, value in data.items() if key != "plan"}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict() | {"plan": self.plan and self.plan.to_dict()})
+
+    @staticmethod
+    def from_json(text: str) -> "LoweringRecord":
+        known = {field.name for field in dataclasses.fields(LoweringRecord)}
+        data = {key: value for key, value in json.loads(text).items() if key in known}
+        for key in ("scales", "would_scale"):
+            data[key] = tuple(Scale(**scale) for scale in data[key])
+        data["runner_on_cpu"] = tuple(data.get("runner_on_cpu", ()))
+        data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
+        return LoweringRecord(**data)

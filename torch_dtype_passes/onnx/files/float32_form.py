@@ -1,0 +1,134 @@
+"""A given model with all of its half values in float32: what a file is judged and lowered from."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ...errors import DtypeError
+from ...formats.keys import FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, TARGET_KEY
+from ..graph.builder import note_opset
+from ..graph.metadata import note_names, onnx_origin
+from ..graph.nodes import (
+    ONNX_HALVES,
+    DataType,
+    constant_to_weight,
+    is_op,
+    operand,
+    set_dtype,
+    values_in,
+)
+from ..passes.check_validity import blaming_invalid_nodes, require_valid
+from ..passes.inline_functions import InlineFunctions
+from ..passes.label_casts import LabelCasts
+from ..passes.make_names_unique import MakeNamesUnique
+from ..passes.remove_redundant_casts import RemoveRedundantCasts
+from ..passes.settle_dtypes import SettleDtypes
+from ..pipeline import Pass, run_pipeline
+from .normalize import infer_shapes
+from .weights import LARGEST_SMALL_WEIGHT, converted, load_small_weights
+
+_NAME_A_DTYPE = (
+    "to dtype output_dtype output_datatype stash_type precision softmax_precision".split()
+)
+
+
+@dataclass(frozen=True)
+class Float32Form:
+    """A typed copy without functions. It shares the weights, and widens a half one as it is read.
+
+    Attributes:
+        halves: The dtype that each half value had.
+        overridable: The position among the inputs of each weight that was listed there too.
+            Here they are only weights, so that the analyses can read them.
+    """
+
+    model: ir.Model
+    halves: dict[ir.Value, DataType]
+    overridable: dict[str, int]
+
+    def with_all_inputs(self) -> tuple[ir.Model, dict[ir.Value, ir.Value]]:
+        """Returns a copy to edit, and the twin of each value.
+
+        No pass takes an input for a constant.
+        """
+        copy = self.model.clone()
+        twins = dict(zip(values_in(self.model), values_in(copy), strict=True))
+        for name, position in self.overridable.items():
+            copy.graph.inputs.insert(position, copy.graph.initializers[name])
+        return copy, twins
+
+
+def float32_form(given: ir.Model) -> Float32Form:
+    with blaming_invalid_nodes(given):
+        model = given.clone()
+        passes: list[Pass] = [
+            InlineFunctions(),
+            note_names,
+            functools.partial(require_valid, types=False),
+            load_small_weights,
+            infer_shapes,
+            SettleDtypes(repair=model.producer_name == "pytorch"),
+            MakeNamesUnique(),
+            note_opset,
+            _forget_earlier_work,
+            _lift_large_constants,
+        ]
+        run_pipeline(passes, model)
+        halves = {
+            v: v.dtype for v in values_in(model) if v.dtype is not None and v.dtype in ONNX_HALVES
+        }
+        _widen(model, halves)
+        run_pipeline([LabelCasts(), RemoveRedundantCasts()], model)
+    return Float32Form(model, halves, hide_overridable_weights(model))
+
+
+def hide_overridable_weights(model: ir.Model) -> dict[str, int]:
+    """Takes the weights off the list of inputs, and returns where each was."""
+    found = {v: position for position, v in enumerate(model.graph.inputs) if v.is_initializer()}
+    for value in found:
+        model.graph.inputs.remove(value)
+    return {str(value.name): position for value, position in found.items()}
+
+
+def _forget_earlier_work(model: ir.Model) -> None:
+    for notes in (model.metadata_props, *(n.metadata_props for n in model.graph.all_nodes())):
+        for key in (FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, TARGET_KEY):
+            notes.pop(key, None)
+
+
+def _lift_large_constants(model: ir.Model) -> None:
+    """Turns large Constant nodes into initializers. Some converters store every weight in one."""
+    for node in list(filter(_holds_a_weight, model.graph.all_nodes())):
+        constant_to_weight(node)
+
+
+def _holds_a_weight(node: ir.Node) -> bool:
+    tensor = node.attributes.get_tensor("value") if is_op(node, "Constant") else None
+    if tensor is None or node.outputs[0].is_graph_output():
+        return False
+    is_matrix = (
+        tensor.dtype.is_floating_point() and sum(size > 1 for size in tensor.shape.numpy()) > 1
+    )
+    return is_matrix or tensor.size > LARGEST_SMALL_WEIGHT
+
+
+def _widen(model: ir.Model, halves: dict[ir.Value, DataType]) -> None:
+    for value in halves:
+        set_dtype(value, DataType.FLOAT)
+        if value.const_value is not None:
+            value.const_value = converted(value.const_value, DataType.FLOAT)
+    for node in model.graph.all_nodes() if halves else ():
+        if is_op(node, "BitCast") and not halves.keys().isdisjoint((operand(node), *node.outputs)):
+            raise DtypeError.at(
+                onnx_origin(node),
+                "it reads the bits of a half value, so the graph has no float32 form",
+                "Give the float32 model that it was made from",
+            )
+        for name, attribute in list(node.attributes.items()):
+            if name in _NAME_A_DTYPE and attribute.value in ONNX_HALVES:
+                node.attributes[name] = ir.AttrInt64(name, DataType.FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in ONNX_HALVES:
+                wide = ir.tensor(attribute.value.numpy().astype(np.float32))
+                node.attributes[name] = ir.AttrTensor(name, wide)

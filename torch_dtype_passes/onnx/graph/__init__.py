@@ -1,0 +1,1 @@
+"""Helpers that read and edit onnx-ir graphs."""

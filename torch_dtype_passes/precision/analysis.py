@@ -1,0 +1,98 @@
+"""A model's float32 graph, with what the samples showed of it and what follows from that."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+
+import onnx_ir as ir
+import torch
+
+from ..formats.lowering_record import Scale
+from ..formats.plan import OpId, PlannedScale
+from .hazards.facts import Facts
+from .measurements import Measurements
+from .scale_regions import find_regions
+from .sources.source import Source
+from .view.groups import GroupedView
+from .view.kinds import Kind
+from .view.ops import Op
+
+
+class Analysis:
+    """The facts and the groups of one source.
+
+    Add all samples to ``measurements`` first, since only they show most sizes.
+    """
+
+    def __init__(self, source: Source, half: torch.dtype) -> None:
+        self.source, self._half = source, half
+        self.measurements = Measurements(source.reference, source.view)
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        source = self.source
+        source.view.take_sizes(self.measurements.shapes)
+        scaled = {op for op, name in source.ids.items() if name in source.scaled}
+        return Facts(source.view, self.measurements.ranges, self._half, scaled)
+
+    @functools.cached_property
+    def groups(self) -> GroupedView:
+        return GroupedView(self.facts.view, self.source.ids)
+
+    def groups_named(self, ids: Collection[OpId]) -> list[Op]:
+        """Returns those of the named groups that can run in half."""
+        return [group for group in self.groups.candidates if self.groups.ids[group] in ids]
+
+    def by_group(self, reasons: Iterable[tuple[Op, str]]) -> dict[Op, str]:
+        """Gives each group the first reason that one of its ops has to stay in float32."""
+        found: dict[Op, str] = {}
+        for op, why in reasons:
+            if op.can_be_half and op not in self.groups.self_masking:
+                found.setdefault(self.groups.group_of[op], why)
+        return found
+
+    def find_scales(self) -> Iterator[PlannedScale]:
+        for region in find_regions(self.facts):
+            # The values inside a group cannot be scaled on their own.
+            results = [op for op in region.members if self.groups.is_result(op)]
+            if any(self.facts.largest(op) > self.facts.highest for op in results):
+                ids = dict.fromkeys(filter(None, map(self.source.ids.get, results)))
+                yield PlannedScale(region.exponent, tuple(ids))
+
+    def describe(self, scales: Iterable[PlannedScale]) -> tuple[Scale, ...]:
+        """Returns the scales as a report shows them. The graph must not be rescaled yet."""
+        described = []
+        for scale in scales:
+            names = self.source.resolve(scale.ops)
+            ops = [op for op, name in self.source.ids.items() if name in names]
+            largest = max(map(self.facts.largest, filter(self.groups.is_result, ops)), default=0)
+            modules = [module for module, _ in names]
+            described.append(Scale(scale.exponent, largest, modules[0], modules[-1]))
+        return tuple(described)
+
+    def rounded_weights(self, layers: Collection[Op], lowered: Collection[Op]) -> list[ir.Value]:
+        """Returns the weights that only half ops and the ``layers`` with half weights read."""
+        readers = self.groups.candidates_in([*layers, *lowered])
+        return [
+            value
+            for value, op in (self.source.view.op_at.items() if layers else ())
+            if op.kind is Kind.PARAMETER and op.is_float and len(op.shape) > 1 and op.elements > 1
+            if _is_only_read_by(readers, op)
+        ]
+
+
+def _is_only_read_by(readers: Collection[Op], weight: Op) -> bool:
+    """Looks through the transposes and reshapes of the weight."""
+    return all(
+        _is_only_read_by(readers, user)
+        if user.is_stored
+        else user in readers or user.kind is Kind.SIZE or _is_read_inside(user, weight)
+        for user in weight.users
+    )
+
+
+def _is_read_inside(user: Op, weight: Op) -> bool:
+    """Whether an op in the user's subgraph reads the weight.
+
+    That op is among the weight's users too.
+    """
+    return any(weight in inner.inputs for body in user.bodies for inner in body)

@@ -1,0 +1,1 @@
+"""Carrying out a plan, on a program and on a file. Nothing here decides anything."""

@@ -1,0 +1,137 @@
+"""One lowering in progress: it measures, rescales, tries plans and returns the result."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ..formats.lowering_record import LoweringRecord, Scale
+from ..formats.plan import OpId, PlannedScale, PrecisionPlan
+from ..metrics.error import as_real, worst_error
+from ..rules.lattice import dtype_name
+from ..runtime.feeds import checked_feeds, fed_inputs
+from ..runtime.real.runner import name_of_runner, ops_left_to_the_cpu
+from ..targets.onnxruntime_webgpu.backend import OnnxruntimeWebGpu
+from .analysis import Analysis
+from .calibration import Calibration, Sample
+from .final_check import FinalCheck
+from .options import Options
+from .sources.source import Lowered, Source
+
+# Scaling by a power of two changes no digit, unless a value leaves the range of float32.
+_SAME_IN_FLOAT32 = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """A plan that was carried out, with the error of its ONNX graph on the samples."""
+
+    plan: PrecisionPlan
+    lowered: Lowered
+    check: FinalCheck
+    error: float
+
+
+class Engine:
+    """Serves programs and files alike, since it sees only their float32 ONNX graph."""
+
+    def __init__(self, source: Source, options: Options, folder: str) -> None:
+        self.options, self.analysis = options, Analysis(source, options.half)
+        self.calibration = Calibration(source.as_result, source.states, options, folder)
+        self._fingerprint = source.fingerprint  # A plan has that of the model before any scaling.
+        self._scales: tuple[PlannedScale, ...] = ()
+        self._described_scales: tuple[Scale, ...] = ()
+
+    @property
+    def source(self) -> Source:
+        return self.analysis.source
+
+    def add_sample(self, sample: Any, what: str) -> None:
+        """Runs one of the user's samples in float32, and notes the ranges."""
+        source, graph = self.source, self.source.reference.model
+        arguments, inputs = source.read(sample, what), fed_inputs(graph)
+        answer = source.answer(arguments)
+        given = checked_feeds(inputs, source.case(arguments, graph).feeds(inputs, None))
+        feeds = [as_real(feed) for feed in given]
+        outputs = self.analysis.measurements.add(feeds, what)
+        self.analysis.measurements.require_finite(answer or outputs, feeds, what)
+        self.calibration.add(Sample(feeds, outputs, arguments, answer or outputs))
+
+    def pinned(self) -> dict[OpId, str]:
+        """Returns the ops that ``keep_float32`` selects."""
+        selected = list(filter(self.source.is_pinned, self.source.candidates))
+        self.options.pins.warn_about_unmatched(stacklevel=5)
+        return dict.fromkeys(selected, "keep_float32 selects it")
+
+    def rescale(self, scales: Collection[PlannedScale]) -> bool:
+        """Goes on with the rescaled model, if that gives the same outputs."""
+        self.options.progress.step("Rescaling, and checking that the outputs stay the same")
+        scaled = Analysis(self.source.rescaled(scales), self.options.half)
+        for number, sample in self.calibration:
+            outputs = scaled.measurements.add(sample.feeds, f"sample {number}")
+            if not worst_error(outputs, sample.outputs, torch.float32) <= _SAME_IN_FLOAT32:
+                return False
+        self._scales, self._described_scales = tuple(scales), self.analysis.describe(scales)
+        self.analysis = scaled
+        return True
+
+    def plan_of(
+        self, kept: Mapping[OpId, str], sums: Iterable[OpId], half_weights: Collection[OpId]
+    ) -> PrecisionPlan:
+        options, candidates = self.options, self.source.candidates
+        return PrecisionPlan(
+            dtype_name(options.half),
+            self._fingerprint,
+            options.tolerance,
+            options.metric and getattr(options.metric, "__name__", type(options.metric).__name__),
+            options.lower_io,
+            {op: kept[op] for op in candidates if op in kept},
+            self._scales,
+            tuple(sums),
+            tuple(op for op in candidates if op in half_weights),
+            self.source.export_ids,
+        )
+
+    def attempt(self, plan: PrecisionPlan) -> Attempt:
+        """Applies the plan, and runs the resulting ONNX graph on the samples."""
+        analysis = self.analysis
+        halves = analysis.groups_named(set(self.source.candidates) - plan.float32.keys())
+        weights = analysis.rounded_weights(analysis.groups_named(set(plan.half_weights)), halves)
+        lowered = self.source.apply(plan, weights)
+        self.options.progress.step("Checking the ONNX graph")
+        check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
+        return Attempt(plan, lowered, check, check.error())
+
+    def finish(self, attempt: Attempt, would_scale: tuple[Scale, ...] = ()) -> Any:
+        """Returns the attempt's program or model, with the record of what was reached."""
+        plan, lowered, options = attempt.plan, attempt.lowered, self.options
+        attempt.check.require_loadable()
+        # The portable graph would keep ops in half that are wrong on that backend.
+        is_bound = options.runner is not None or isinstance(self.source.backend, OnnxruntimeWebGpu)
+        record = LoweringRecord(
+            plan.dtype,
+            plan.tolerance,
+            plan.metric,
+            attempt.error,
+            was_run=True,
+            matmul_share=lowered.matmul_share,
+            weight_share=lowered.weight_share,
+            scales=self._described_scales,
+            would_scale=would_scale,
+            plan=plan,
+            runner=name_of_runner(options.runner),
+            runner_error=attempt.check.runner_error,
+            runner_on_cpu=ops_left_to_the_cpu(options.runner),
+            target=options.target.base if is_bound else None,
+            random_inputs=options.has_random_inputs,
+        )
+        self.source.finish(lowered, record, self.analysis.measurements.shapes)
+        if plan.float32.keys() >= set(self.source.candidates) and not plan.half_weights:
+            warnings.warn(
+                f"lower_precision runs nothing in {dtype_name(options.half)}. "
+                "explain(program).kept_float32 says why.",
+                stacklevel=4,
+            )
+        return lowered.result

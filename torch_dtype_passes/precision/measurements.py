@@ -1,0 +1,99 @@
+"""Runs the float32 graph on the samples, and notes the range and the shape of each value."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from ..comparison.file import ModelReference
+from ..errors import DtypeError
+from ..fx.interpreter import tensors_in
+from ..onnx.graph.metadata import onnx_origin
+from ..onnx.graph.nodes import is_op, operand, tensor_view
+from ..runtime.interpreter import is_float32
+from ..runtime.single_nodes import Run
+from .ranges import Ranges, largest_of
+from .view.graph_view import GraphView
+
+# Their result has the range of their operand.
+_REARRANGE = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class Measurements:
+    """What the samples showed of one graph. ``shapes`` has the largest shape of each value."""
+
+    def __init__(self, reference: ModelReference, view: GraphView) -> None:
+        self._reference, self._view, self.ranges = reference, view, Ranges()
+        self.shapes: dict[ir.Value, tuple[int, ...]] = {}
+
+    def add(self, feeds: list[torch.Tensor], what: str) -> list[torch.Tensor]:
+        """Measures one sample, and returns its outputs."""
+        return self._reference.first_run(feeds, self._step, what)
+
+    def require_finite(self, outputs: Sequence[Any], feeds: list[torch.Tensor], what: str) -> None:
+        """Raises if an output is NaN or +inf, and names the first node that is. -inf is a mask."""
+        floats = (output for output in tensors_in(outputs) if output.is_floating_point())
+        if not any((output.isnan() | output.isposinf()).any() for output in floats):
+            return
+        broken = []
+
+        def step(node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
+            results = run(operands)
+            if not all(tensor_view(x).sum() < math.inf for x in results if is_float32(x)):
+                broken.append(node)
+            return results
+
+        self._reference.run(feeds, step)
+        where = f", first at {onnx_origin(broken[0])}" if broken else ""
+        raise DtypeError(
+            f"The model is not finite in float32 on {what}{where}, so there is no answer to keep. "
+            "Fix the model, or use samples on which its outputs are finite."
+        )
+
+    def _step(self, node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
+        for value, array in zip(node.inputs, operands, strict=True):
+            is_known = value is None or (value.is_initializer() and value in self.shapes)
+            if value is not None and value.producer() is None and not is_known:
+                self._note(value, array)
+        results = run(operands)
+        op, scores = self._view.op_at[node.outputs[0]], self.ranges.scores
+        source = operand(node) if is_op(node, *_REARRANGE) else None
+        # An op with several results has one range for them all.
+        if source and is_float32(results[0]) and len(getattr(source.producer(), "outputs", ())) < 2:
+            self.ranges.largest[op] = self.ranges.largest[self._view.op_at[source]]
+            self._note_shape(node.outputs[0], results[0])
+            return results
+        for value, array in zip(node.outputs, results, strict=True):
+            self._note(value, array)
+        if is_op(node, "MatMul") and op.is_float and not op.weights:
+            self.ranges.note_matmul(op, *map(tensor_view, operands))
+        if is_op(node, "Attention"):
+            largest = _largest_score(node, *map(tensor_view, operands[:2]))
+            scores[op] = max(scores.get(op, 0), largest)
+        return results
+
+    def _note(self, value: ir.Value, array: Any) -> None:
+        arrays = array if isinstance(array, list) else [array]
+        self.ranges.note(self._view.op_at[value], [tensor_view(x) for x in arrays if is_float32(x)])
+        if isinstance(array, np.ndarray):
+            self._note_shape(value, array)
+
+    def _note_shape(self, value: ir.Value, array: np.ndarray) -> None:
+        if array.size >= math.prod(self.shapes.get(value, [0])):
+            self.shapes[value] = array.shape
+
+
+def _largest_score(node: ir.Node, query: torch.Tensor, key: torch.Tensor) -> float:
+    if query.ndim == 3:
+        counts = (node.attributes[f"{kind}_num_heads"].as_int() for kind in ("q", "kv"))
+        query, key = (
+            x.unflatten(-1, (heads, -1)).transpose(1, 2)
+            for x, heads in zip((query, key), counts, strict=True)
+        )
+    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    scale = node.attributes.get_float("scale") or query.shape[-1] ** -0.5
+    # In blocks of rows, since the kernel never holds all the scores either.
+    return max(largest_of(rows @ key.mT) for rows in query.split(256, -2)) * abs(scale)

@@ -1,0 +1,1 @@
+"""Running an ONNX graph, with a target's rounding simulated or on a real backend."""

@@ -1,0 +1,1 @@
+"""Reading the user's sample inputs, for lowering, `verify` and the command line."""

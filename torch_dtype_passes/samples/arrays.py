@@ -1,0 +1,140 @@
+"""The samples of an ONNX model: arrays by name, as users pass them, or else random ones."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from ..errors import InputError
+from ..onnx.graph.metadata import example_sizes, size_at
+from ..onnx.graph.nodes import MOVES_VALUES, TO_TORCH, DataType, is_op, onnx_dtype_name, operand
+from ..runtime.feeds import checked_feeds, fed_inputs, require_tensors, tensor_from
+from .calls import converted_for_input, numbered
+
+RANDOM = "the random inputs"
+
+
+class Outputs(tuple[Any, ...]):
+    """A graph's outputs as a metric gets them: by position, or by name."""
+
+    names: Sequence[str] = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+
+def as_result(model: ir.Model, outputs: Sequence[Any]) -> Any:
+    if len(outputs) == 1:
+        return outputs[0]
+    result = Outputs(outputs)
+    result.names = [str(value.name) for value in model.graph.outputs]
+    return result
+
+
+def read_feeds(model: ir.Model, sample: Any, what: str) -> list[torch.Tensor]:
+    """Returns a copy of each array, in the order and the dtypes of the model's inputs."""
+    require_tensors(model)
+    inputs = fed_inputs(model)
+    names = [str(value.name) for value in inputs]
+    if not isinstance(sample, Mapping):
+        arrays = sample if isinstance(sample, tuple | list) else [sample]
+        sample = {f"arr_{position}": array for position, array in enumerate(arrays)}
+    if set(sample) == {f"arr_{position}" for position in range(len(names))}:
+        sample = {name: sample[f"arr_{position}"] for position, name in enumerate(names)}
+    if set(sample) != set(names):
+        raise InputError(
+            f"The model's inputs are {names}, but {what} has {list(sample)}. Give a mapping with "
+            "one array under each of those names."
+        )
+    feeds = [
+        _as_feed(sample[n], v, f"The array {n!r} of {what}")
+        for n, v in zip(names, inputs, strict=True)
+    ]
+    try:
+        return checked_feeds(inputs, feeds)
+    except InputError as error:
+        raise InputError(f"In {what}: {error}") from None
+
+
+def _as_feed(given: Any, value: ir.Value, what: str) -> torch.Tensor:
+    if not torch.is_tensor(given):
+        array = np.asarray(given)
+        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+            raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Give numbers there.")
+        given = tensor_from(array)
+    return converted_for_input(given.detach().cpu(), TO_TORCH[value.dtype], what)
+
+
+@dataclass(frozen=True)
+class RandomSamples:
+    """Stands for seeded random inputs, with these sizes for the named axes."""
+
+    axes: Mapping[str, int]
+
+
+def samples_or_random(model: ir.Model, samples: Any) -> tuple[Iterator[tuple[str, Any]], bool]:
+    """Returns each sample with its name, and whether they are random."""
+    if samples is None or isinstance(samples, RandomSamples):
+        return _random_samples(model, samples.axes if samples else {}), True
+    return numbered(samples), False
+
+
+def _random_samples(model: ir.Model, axes: Mapping[str, int]) -> Iterator[tuple[str, Any]]:
+    """Returns one seeded sample, and a second if a flag may choose between branches."""
+    require_tensors(model)
+    inputs, random = fed_inputs(model), np.random.default_rng(0)
+    named = {
+        str(size) for value in inputs for size in value.shape or () if not isinstance(size, int)
+    }
+    if unknown := sorted(axes.keys() - named):
+        raise InputError(f"No input has an axis {unknown[0]!r}. Use one of {sorted(named)}.")
+    shapes = {value: _shape_of(value, example_sizes(model) | dict(axes)) for value in inputs}
+    sample = {value.name: _random(value, shape, random) for value, shape in shapes.items()}
+    yield RANDOM, sample
+    flags = {name: ~x for name, x in sample.items() if x.dtype == bool and x.size == 1}
+    if flags:
+        yield RANDOM, sample | flags
+
+
+def _shape_of(value: ir.Value, sizes: Mapping[str, int]) -> list[int]:
+    remedy = "Give real inputs with --samples FILE.npz, or samples= in Python"
+    if value.shape is None:
+        raise InputError(f"The input {value.name!r} has no shape to make random data of. {remedy}.")
+    shape = []
+    for position, axis in enumerate(value.shape):
+        if (size := size_at(axis, sizes)) is None:
+            name = getattr(axis, "value", None)
+            raise InputError(
+                f"The axis {name or position!r} of the input {value.name!r} has no size, so there "
+                f"is no random {onnx_dtype_name(value.dtype)} data for it. {remedy}"
+                + f", or its size with --axis {name}=N" * bool(name)
+                + "."
+            )
+        shape.append(size)
+    return shape
+
+
+def _random(value: ir.Value, shape: list[int], random: np.random.Generator) -> np.ndarray:
+    assert value.dtype is not None
+    if value.dtype == DataType.BOOL or "mask" in str(value.name).lower():
+        return np.ones(shape, bool if value.dtype == DataType.BOOL else np.int64)
+    if value.dtype.is_floating_point():
+        return random.standard_normal(shape, np.float32)
+    return random.integers(
+        0, _rows_looked_up(value) or (256 if value.dtype == DataType.UINT8 else 2), shape
+    )
+
+
+def _rows_looked_up(value: ir.Value) -> int | None:
+    """Returns the length of the shortest table that it indexes."""
+    pending, lengths = [value], []
+    while pending:
+        for node, position in pending.pop().uses():
+            if is_op(node, "Gather") and position == 1 and (shape := operand(node).shape):
+                lengths.append(shape[node.attributes.get_int("axis", 0)])
+            elif is_op(node, "Cast", *MOVES_VALUES) and position == 0:
+                pending += node.outputs
+    return min((length for length in lengths if isinstance(length, int)), default=None)

@@ -1,0 +1,1 @@
+"""What each backend runs, gets wrong and rounds. Each has a folder."""

@@ -1,0 +1,1 @@
+"""The parts from which a backend describes a kernel that rounds inside."""
