@@ -96,6 +96,28 @@ def test_random_ops_draw_the_same_numbers_in_both_runs(tolerance):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: nn.functional.dropout(x, 0.5, training=True),
+        lambda x: x * torch.bernoulli(x.sigmoid().round() * 0 + 0.5),
+        lambda x: x + torch.randint(0, 3, (8,)),
+    ],
+)
+def test_random_ops_that_eager_cannot_follow_are_no_error(noise):
+    model = nn.Sequential(nn.Linear(8, 8), Function(noise), nn.Linear(8, 8)).eval()
+    lowered = tdp.lower_precision(model, HALF, [torch.randn(64, 8)])
+    assert 0 < tdp.explain(lowered).lowering.error < 2e-3
+    assert operand_dtypes(tdp.export(lowered), "Gemm") == {"FLOAT16"}
+
+
+def test_a_complex_input_is_read():
+    model = nn.Sequential(Function(torch.abs), nn.Linear(8, 8)).eval()
+    z = torch.randn(4, 8, dtype=torch.complex64)
+    lowered = tdp.lower_precision(model, HALF, [z])
+    torch.testing.assert_close(lowered.module()(z), model(z), atol=1e-2, rtol=0)
+
+
 @torch.library.custom_op("lowering_test::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
     return x**3

@@ -148,3 +148,8 @@ def _slack(eager: torch.Tensor, exact: torch.Tensor, best: torch.Tensor) -> torc
     if not 0 < noise <= 0.1 * size:  # They are exact, or else no tie can excuse them.
         return None
     return 8 * noise + torch.finfo(eager.dtype).eps * best.abs().nan_to_num(0, 0, 0)
+
+
+def can_follow(draw: ir.Node) -> bool:
+    """Whether eager can take its numbers from this random node."""
+    return onnx_origin(draw).op.rpartition(".")[0] in map(str, _DRAWS)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -87,3 +87,8 @@ def autocast_disabled() -> contextlib.AbstractContextManager[None]:
 def known_op_count() -> int:
     """Grows when an import defines more ops, which outdates any table of all ops."""
     return len(private("torch._C", "_dispatch_get_all_op_names")())
+
+
+def is_random(op: Any) -> bool:
+    """Whether the op may draw random numbers."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())

@@ -25,7 +25,7 @@ class Analysis:
 
     def __init__(self, source: Source, half: torch.dtype) -> None:
         self.source, self._half = source, half
-        self.measurements = Measurements(source.reference, source.view)
+        self.measurements = Measurements(source)
 
     @functools.cached_property
     def facts(self) -> Facts:

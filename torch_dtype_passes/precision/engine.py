@@ -54,7 +54,8 @@ class Engine:
         arguments, inputs = source.read(sample, what), fed_inputs(graph)
         answer = source.answer(arguments)
         given = checked_feeds(inputs, source.case(arguments, graph).feeds(inputs, None))
-        feeds = [as_real(feed) for feed in given]
+        # torch.save refuses a complex tensor beside a real view of it.
+        feeds = [as_real(feed).clone() for feed in given]
         outputs = self.analysis.measurements.add(feeds, what)
         self.analysis.measurements.require_finite(answer or outputs, feeds, what)
         self.calibration.add(Sample(feeds, outputs, arguments, answer or outputs))

@@ -86,10 +86,11 @@ class FinalCheck:
 
     def _error_on(self, checker: Checker, sample: Sample) -> float:
         case = self._source.case(sample.arguments, self.model)
-        if not self._needs_baseline:
-            runner = checker.only_runner or checker.runner
-            outputs = runner(*case.feeds(checker.inputs, None))
-            return self._calibration.error_against_answer(outputs, sample)
+        has_fixed_draws = self._source.has_fixed_draws and self._options.runner is None
+        if has_fixed_draws or not self._needs_baseline:
+            runner, errors = checker.only_runner or checker.runner, self._calibration
+            error = errors.error_against_graph if has_fixed_draws else errors.error_against_answer
+            return error(runner(*case.feeds(checker.inputs, None)), sample)
         result = checker.check(case)
         if any(output.is_random for output in result.outputs):
             raise DtypeError(

@@ -8,15 +8,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..comparison.file import ModelReference
 from ..errors import DtypeError
 from ..fx.interpreter import tensors_in
 from ..onnx.graph.metadata import onnx_origin
 from ..onnx.graph.nodes import is_op, operand, tensor_view
+from ..origin import Origin
+from ..runtime.errors import RunError
 from ..runtime.interpreter import is_float32
 from ..runtime.single_nodes import Run
 from .ranges import Ranges, largest_of
-from .view.graph_view import GraphView
+from .sources.source import Source
 
 # Their result has the range of their operand.
 _REARRANGE = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -25,13 +26,27 @@ _REARRANGE = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 class Measurements:
     """What the samples showed of one graph. ``shapes`` has the largest shape of each value."""
 
-    def __init__(self, reference: ModelReference, view: GraphView) -> None:
-        self._reference, self._view, self.ranges = reference, view, Ranges()
+    def __init__(self, source: Source) -> None:
+        self._reference, self._view, self._has_eager = (
+            source.reference,
+            source.view,
+            source.has_eager,
+        )
+        self.ranges = Ranges()
         self.shapes: dict[ir.Value, tuple[int, ...]] = {}
 
     def add(self, feeds: list[torch.Tensor], what: str) -> list[torch.Tensor]:
         """Measures one sample, and returns its outputs."""
-        return self._reference.first_run(feeds, self._step, what)
+        if not self._has_eager:
+            return self._reference.first_run(feeds, self._step, what)
+        try:
+            return self._reference.run(feeds, self._step)
+        except RunError as error:
+            raise DtypeError.at(
+                onnx_origin(error.node) if error.node else Origin("An op"),
+                f"eager runs {what}, but its ONNX form fails ({error.reason})",
+                "Capture with dynamic_shapes that allow that sample, or leave it out",
+            ) from error
 
     def require_finite(self, outputs: Sequence[Any], feeds: list[torch.Tensor], what: str) -> None:
         """Raises if an output is NaN or +inf, and names the first node that is. -inf is a mask."""

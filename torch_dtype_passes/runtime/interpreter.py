@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..onnx.files.weights import LARGEST_IN_MEMORY
 from ..onnx.graph.contractions import PRODUCTS
-from ..onnx.graph.nodes import PYTHON_KERNEL, bodies, constant_of, is_op, tensor_view, values_read
+from ..onnx.graph.nodes import bodies, constant_of, is_op, values_read
 from ..onnx.graph.random_numbers import fixed_draws
 from .single_nodes import Run, SingleNodes
 
@@ -81,9 +81,6 @@ class OnnxInterpreter:
             return _loop(node, operands, functools.partial(run, "body"))
         if is_op(node, "Scan") and (node.version or 0) > 8:
             return _scan(node, operands, functools.partial(run, "body"))
-        if kernel := node.meta.get(PYTHON_KERNEL):
-            results = kernel(*(tensor_view(np.asarray(operand)) for operand in operands))
-            return [result.numpy() for result in results]
         if node in self._draws:
             shape = operands[0].shape if operands else node.attributes["shape"].as_ints()
             return [np.resize(self._draws[node], shape).astype(_numpy_dtype(node.outputs[0]))]

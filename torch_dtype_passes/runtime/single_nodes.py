@@ -8,13 +8,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..onnx.graph.nodes import DataType, bodies, is_op, opset_of, values_read
-from ..onnx.graph.random_numbers import other_draws
+from ..onnx.graph.nodes import PYTHON_KERNEL, DataType, bodies, opset_of, values_read
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..targets.onnxruntime_cpu.backend import OnnxruntimeCpu
-from ..targets.onnxruntime_cpu.session import new_session, require_onnxruntime, to_ort
+from ..targets.onnxruntime_cpu.session import (
+    new_session,
+    require_onnxruntime,
+    tensor_from_ort,
+    tensor_to_ort,
+    to_ort,
+)
 from .errors import explained
 
 Run = Callable[[list[Any]], list[Any]]
@@ -30,15 +35,16 @@ class SingleNodes:
         require_onnxruntime("Running an ONNX graph")
         self._opset = opset_of(model)
         self._imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
-        self._seeds = {node: seed for seed, node in enumerate(other_draws(model))}
         self._by_form: dict[bytes, Any] = {}
         self._of_node: dict[ir.Node, tuple[Any, list[str]]] = {}
 
     def run(self, node: ir.Node, operands: list[Any], *, in_parallel: bool) -> list[Any]:
         """Runs the node. For one with subgraphs, the operands are all the values that it reads."""
+        if kernel := node.meta.get(PYTHON_KERNEL):
+            tensors = kernel(*(tensor_from_ort(_as_ort(operand)) for operand in operands))
+            return [_as_array(tensor_to_ort(tensor)) for tensor in tensors]
         try:
-            # A random op starts from its seed again only in a new session.
-            if node not in self._of_node or node in self._seeds:
+            if node not in self._of_node:
                 self._of_node[node] = self._open(node, operands, in_parallel)
             session, names = self._of_node[node]
             feeds = {name: x for name, x in zip(names, operands, strict=True) if name}
@@ -53,7 +59,7 @@ class SingleNodes:
 
     def _open(self, node: ir.Node, operands: list[Any], in_parallel: bool) -> tuple[Any, list[str]]:
         proto, names = self._alone(node, operands)
-        if (form := proto.SerializeToString()) not in self._by_form or node in self._seeds:
+        if (form := proto.SerializeToString()) not in self._by_form:
             try:
                 self._by_form[form] = new_session(form, threads=0 if in_parallel else 1)
             except Exception:  # The provider lacks a dtype, or needs the ranks.
@@ -73,9 +79,6 @@ class SingleNodes:
         if not bodies(node):  # Then alike nodes make the same bytes.
             names = copy.input[:] = [name and f"x{i}" for i, name in enumerate(names)]
             copy.output[:] = [value.name and f"y{i}" for i, value in enumerate(node.outputs)]
-        if node in self._seeds and "seed" not in node.attributes:
-            seed = self._seeds[node] if is_op(node, "Dropout") else float(self._seeds[node])
-            copy.attribute.append(onnx.helper.make_attribute("seed", seed))
         for field in ("name", "doc_string", "metadata_props"):
             copy.ClearField(field)
         for name in filter(None, copy.output):

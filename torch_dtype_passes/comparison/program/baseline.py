@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from ...compat.operators import is_random
 from ...compat.programs import flat_inputs
 from ...compat.trees import leaf_paths, tree_flatten, tree_leaves
 from ...fx.interpreter import gpus_of, own_random_numbers, tensors_in
@@ -129,14 +130,14 @@ class ProgramBaseline(Baseline):
         if op is not None and op.overloadpacket in _SOFTMAXES:
             _copy_fully_masked_rows(*operands)
         bodies = [body for body in operands[0][0] if isinstance(body, fx.GraphModule)]
-        may_draw = bodies or (op is not None and torch.Tag.nondeterministic_seeded in op.tags)
+        may_draw = bodies or is_random(op)
         before = _random_state(self._inputs) if may_draw else None
-        results, is_random = run(), False
+        results, has_drawn = run(), False
         if before is not None and before != _random_state(self._inputs):
             self.random.append(origin_of(node))
             if (drawn := self._choices.draw(node, results[0])) is not None:
                 chosen[node] = lambda own: own.copy_(drawn)
-            if is_random := drawn is None:
+            if has_drawn := drawn is None:
                 self.fewest_drawn = min(self.fewest_drawn, *map(torch.numel, tensors_in(results)))
         elif ties := self._choices.ties(node, operands, results[1]):
             chosen[node] = functools.partial(_with_indices, *ties)
@@ -144,11 +145,11 @@ class ProgramBaseline(Baseline):
             own = tensors_in(results[0])[-1].clone()
             results = [chosen[node](result) for result in results]
             self._left_something_to_chance |= not torch.equal(own, tensors_in(results[0])[-1])
-        self._left_something_to_chance |= is_random
+        self._left_something_to_chance |= has_drawn
 
         made = tensors_in(results[0])
         inner = {dtype_of(inner) for body in bodies for inner in all_nodes(body)}
-        history = self._joined(given, inner, {origin_of(node)} if is_random else set())
+        history = self._joined(given, inner, {origin_of(node)} if has_drawn else set())
         shared = set() if mutates(node) else {id(_memory_of(value)) for value in given}
         if any(id(_memory_of(value)) not in shared for value in made):
             self._reruns.dtypes[node] = [value.dtype for value in made]

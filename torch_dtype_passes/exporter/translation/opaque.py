@@ -13,12 +13,13 @@ import torch
 from torch import fx
 
 from ...compat.onnx_exporter import emit_node
-from ...compat.operators import OpOverload, autocast_disabled, schema
-from ...compat.trees import tree_leaves
+from ...compat.operators import OpOverload, autocast_disabled, is_random, schema
+from ...compat.trees import tree_leaves, tree_map
 from ...fx.interpreter import own_random_numbers
 from ...metrics.error import as_real
 from ...onnx.graph.metadata import every_node
 from ...onnx.graph.nodes import PYTHON_KERNEL
+from ...rules.lattice import HALVES
 
 _DOMAIN = "torch_dtype_passes.aten"
 
@@ -59,7 +60,24 @@ def _call(node: fx.Node, *operands: torch.Tensor) -> list[torch.Tensor]:
         return operand.to(recorded.device)
 
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), as_recorded)
-    assert callable(node.target)
     with torch.no_grad(), autocast_disabled(), own_random_numbers(args, seed=0):
-        results = tree_leaves(node.target(*args, **kwargs))
+        results = tree_leaves(_as_in_float32(node, args, kwargs))
     return [as_real(torch.as_tensor(result)).contiguous() for result in results]
+
+
+def _as_in_float32(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    """Calls the op. A random one draws in float32, since half would give it other numbers."""
+    assert callable(node.target)
+    if not is_random(node.target):
+        return node.target(*args, **kwargs)
+
+    def wide(x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return torch.float32 if x in HALVES else x
+        return x.float() if torch.is_tensor(x) and x.dtype in HALVES else x
+
+    args, kwargs = tree_map(wide, (args, kwargs))
+    results = zip(
+        tree_leaves(node.target(*args, **kwargs)), tree_leaves(node.meta["val"]), strict=True
+    )
+    return [result.to(recorded.dtype) for result, recorded in results]

@@ -10,12 +10,14 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
+from ...comparison.choices import can_follow
 from ...compat.operators import OpOverload
 from ...errors import DtypeError
 from ...exporter.exporter import Exporter
 from ...onnx.graph.builder import note_opset
 from ...onnx.graph.metadata import onnx_origin
 from ...onnx.graph.nodes import PYTHON_KERNEL, is_op, opset_of
+from ...onnx.graph.random_numbers import fixed_draws, other_draws
 from ...onnx.graph.signatures import signature_of
 from ...onnx.passes.legalize import Legalize
 from ...onnx.passes.make_names_unique import MakeNamesUnique
@@ -30,15 +32,25 @@ _LEFT_AS_WRITTEN = {*FUSION_GUARDS, "Cast", "ReduceSum", "Sigmoid"}
 
 
 def float32_graph(program: ExportedProgram, exporter: Exporter) -> tuple[ir.Model, set[Any]]:
-    """Returns the graph, and the ops that are opaque in it since onnxruntime cannot run them."""
+    """Returns the graph, and the ops that are opaque in it.
+
+    Those are the ops that onnxruntime cannot run, and the random ones if eager cannot follow their
+    numbers. An opaque op draws the same numbers in every graph.
+    """
     opaque: set[Any] = set()
     while True:
         try:
-            return _runnable_graph(program, exporter.with_opaque(opaque)), opaque
+            model = _runnable_graph(program, exporter.with_opaque(opaque))
         except DtypeError as error:
             if (op := _op_at(error.origin)) is None or op in opaque:
                 raise
             opaque.add(op)
+            continue
+        draws = [*fixed_draws(model), *other_draws(model)]
+        random_ops = {node.meta["node"].target for node in draws}
+        if all(map(can_follow, draws)) or random_ops <= opaque:
+            return model, opaque
+        opaque |= random_ops
 
 
 def _runnable_graph(program: ExportedProgram, exporter: Exporter) -> ir.Model:

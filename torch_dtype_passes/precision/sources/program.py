@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 
 from ...comparison.file import ModelReference
 from ...comparison.program.cases import Case
+from ...compat.operators import is_random
 from ...compat.programs import flat_inputs
 from ...compat.tracing_lock import graph_work
 from ...compat.trees import tree_leaves
@@ -24,7 +25,7 @@ from ...formats.keys import OP_ID_KEY
 from ...formats.lowering_record import LoweringRecord
 from ...formats.plan import ExportIds, OpId, PlannedScale, PrecisionPlan
 from ...fx.interpreter import Execution
-from ...fx.nodes import ancestor_ops, dtype_of, module_stack, op_of
+from ...fx.nodes import all_nodes, ancestor_ops, dtype_of, module_stack, op_of
 from ...fx.op_ids import op_ids, tagged_id
 from ...fx.passes.promote import Policy
 from ...fx.passes.simplify_casts import simplify_casts
@@ -34,7 +35,7 @@ from ...onnx.graph.contractions import Shapes, share_of_work_in_half
 from ...onnx.graph.nodes import opset_of
 from ...samples.calls import Call, read_sample
 from ...targets.target import backend_for
-from ..apply.aten_kinds import only_moves_values
+from ..apply.aten_kinds import aten_kind, only_moves_values
 from ..apply.program import (
     compensate_scan,
     half_plan,
@@ -47,6 +48,7 @@ from ..apply.program_scales import rescale
 from ..apply.program_weights import share_in_half, store_weights_in_half
 from ..options import Options
 from ..view.export_view import ExportView
+from ..view.kinds import Kind
 from .capture import Captured
 from .float32_graph import float32_graph
 from .float32_program import remove_notes, widened
@@ -92,6 +94,7 @@ class ProgramSource(Source):
         self.export_ids = ExportIds(context.tags, {a: b for a, b in renamed.items() if a != b})
 
         model, self._opaque = float32_graph(program, context.exporter)
+        self.has_fixed_draws = any(map(is_random, self._opaque))
         self.reference = ModelReference(Float32Form(model, {}, {}))
         self.backend = backend_for(context.options.target, opset_of(model))
         self.view = view = ExportView(model, self._plans, set(program.graph_signature.parameters))
@@ -148,9 +151,13 @@ class ProgramSource(Source):
         return pins.covers(module_stack(node)) or bool(is_named)
 
     def with_nodeless_ops(self, kept: dict[OpId, str]) -> dict[OpId, str]:
-        """Lets an op such as ``dropout`` follow its operand or its readers, and add no cast."""
+        """Lets dead code and ops such as ``dropout`` follow their neighbours, and add no cast."""
         kept, names = dict(kept), {node: name for name, node in self._nodes.items()}
         decided = {self.ids[op] for op in self.view.candidates}
+        live: set[fx.Node] = set()
+        for node in reversed(list(all_nodes(self._draft.root))):
+            if node.op == "output" or not live.isdisjoint(node.users):
+                live.add(node)
 
         def is_half(node: fx.Node) -> bool:
             name = names.get(node.all_input_nodes[0] if node.target is operator.getitem else node)
@@ -160,7 +167,8 @@ class ProgramSource(Source):
             node = self._nodes[name]
             floats = (n for n in node.all_input_nodes if dtype_of(n) == torch.float32)
             neighbours = [given for given in floats if given.op != "placeholder"] or node.users
-            if not all(map(is_half, neighbours)):
+            is_exact = node not in live or aten_kind(node) in Kind.EXACT
+            if not (is_exact and all(map(is_half, neighbours))):
                 kept.setdefault(name, "that saves casts")
         return kept
 

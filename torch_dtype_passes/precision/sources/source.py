@@ -52,6 +52,7 @@ class Source(abc.ABC):
         states: How many of the graph's last outputs are the next values of its state.
         is_repair: Whether the given model had half in it already.
         has_eager: Whether the right answer is eager's, and not the graph's own.
+        has_fixed_draws: Whether its graphs all draw the same random numbers, which are not eager's.
         export_ids: For a program, how its export names the same ops.
     """
 
@@ -67,6 +68,7 @@ class Source(abc.ABC):
     states: int = 0
     is_repair: bool
     has_eager: bool
+    has_fixed_draws: bool = False
     export_ids: ExportIds | None = None
 
     @abc.abstractmethod
