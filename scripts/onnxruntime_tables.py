@@ -1,7 +1,8 @@
 """python -m scripts.onnxruntime_tables, on a machine with onnxruntime-gpu and CUDA's libraries.
 
-Without those libraries, reading the registry of onnxruntime-gpu ends the process. The CPU build of
-onnxruntime writes the CPU provider's table alone.
+Without those libraries, reading the registry of onnxruntime-gpu ends the process. No kernel runs,
+so with no GPU, stubs that return success will do for the driver, TensorRT and the device queries.
+The CPU build of onnxruntime writes the CPU provider's table alone.
 """
 
 import onnxruntime

@@ -14,17 +14,16 @@ from ..origin import Origin
 from .choices import Choices
 
 NOISY_RUNS = 12
-_PERTURBED_RUNS = 32
 # An error of some L2 size has single elements that are this many times as far off.
 OUTLIER = 4
 
 
-def perturbations() -> Iterator[tuple[int, torch.Generator | None]]:
+def perturbations(runs: int) -> Iterator[tuple[int, torch.Generator | None]]:
     """Yields a sign for each perturbed run, and a generator for the signs of single elements.
 
     The first two runs move all elements up and down. Later pairs move them by chance, and back.
     """
-    for number in range(_PERTURBED_RUNS):
+    for number in range(runs):
         yield (-1) ** number, torch.Generator().manual_seed(number // 2) if number > 1 else None
 
 

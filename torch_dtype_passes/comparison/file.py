@@ -39,6 +39,9 @@ from ..samples.arrays import RANDOM, as_result, read_feeds
 from .baseline import NOISY_RUNS, OUTLIER, Baseline, Checkpoint, History, perturbations
 from .choices import Choices
 
+# Half as many as a program gets. Each further run excuses more flips, with no eager to bound them.
+_PERTURBED_RUNS = 16
+
 
 class ModelReference:
     """Runs an ONNX model's float32 form, for all of its samples."""
@@ -183,7 +186,7 @@ class ModelBaseline(Baseline):
         return list(map(noisy, node.outputs, run(operands)))
 
     def perturbed_runs(self, error: float, half: torch.dtype | None) -> Iterator[list[Any]]:
-        for sign, generator in perturbations():
+        for sign, generator in perturbations(_PERTURBED_RUNS):
             push = functools.partial(_perturb_steps, OUTLIER * error * sign, generator)
             with contextlib.suppress(RunError):  # An index may now be out of range.
                 yield self._reference.run(self._inputs, push)

@@ -46,8 +46,11 @@ class Analysis:
         """Gives each group the first reason that one of its ops has to stay in float32."""
         found: dict[Op, str] = {}
         for op, why in reasons:
-            if op.can_be_half and op not in self.groups.self_masking:
-                found.setdefault(self.groups.group_of[op], why)
+            group = self.groups.group_of[op]
+            # A layer is judged by its arithmetic, and not by how it slices an operand.
+            is_incidental = op.kind is Kind.MOVE and group.kind in Kind.CONTRACTION
+            if op.can_be_half and not is_incidental and op not in self.groups.self_masking:
+                found.setdefault(group, why)
         return found
 
     def find_scales(self) -> Iterator[PlannedScale]:

@@ -22,6 +22,8 @@ from .step_functions import perturbed, scale_of, stepped_operands
 _REDRAWN_RUNS = 12
 _MODEL_REFUSES = (AssertionError, IndexError, RuntimeError)
 
+_PERTURBED_RUNS = 32
+
 
 class Reruns:
     """Makes perturbed runs of the reference, each of which gives the flattened outputs.
@@ -62,7 +64,7 @@ class Reruns:
             node: max(OUTLIER * error, 3 * rounding)
             for node, rounding in self._rounding_before_steps(half).items()
         }
-        for sign, generator in perturbations() if sizes else ():
+        for sign, generator in perturbations(_PERTURBED_RUNS) if sizes else ():
             with contextlib.suppress(*_MODEL_REFUSES):  # An index may now be out of range.
                 yield self._run([_PerturbedMode(self._wide.dtype, sizes, sign, generator)])
         yield from self.with_noise(half) if sizes else ()

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from ...formats.plan import OpId
+from ...fx.nodes import value_of
 from ...fx.op_ids import tagged_id
 from ...onnx.graph.nodes import READS_SHAPE, DataType, is_op, operand, values_read
 from ...rules.plan import Plan
@@ -56,6 +57,14 @@ class ExportView(GraphView):
             terms = operand(terms, 1).producer() if is_op(terms, "Where") else None
         return super()._reduced_by(node)
 
+    def _summed_by(self, op: Op, node: ir.Node) -> list[Size]:
+        """Takes a static length from the aten op, since the nodes inside one have no shapes."""
+        sizes, seen = super()._summed_by(op, node), self._seen.get(operand(node), ())
+        given = node.meta["node"].all_input_nodes[:1] if "node" in node.meta else ()
+        last = [size for source in given for size in getattr(value_of(source), "shape", ())[-1:]]
+        is_static = bool(last and seen) and isinstance(last[0], int) and last[0] == seen[-1]
+        return last if is_static and sizes == ["unknown"] else sizes
+
     def _read_node(self, node: ir.Node) -> Op:
         op, name = super()._read_node(node), self._ids.get(node)
         if name is None or name not in self._plans:
@@ -66,6 +75,8 @@ class ExportView(GraphView):
             del self.nodes[op]
             op = self._new(op.name, Kind.SIZE, op.origin, *node.outputs)
             self.nodes[op] = node
+        else:
+            op.can_be_half = False
         return op
 
 

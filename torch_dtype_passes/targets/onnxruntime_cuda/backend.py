@@ -14,7 +14,6 @@ from ..portable.backend import Portable
 from ..rounding.half_accumulator import Order
 from ..rounding.reductions import divided_by_count, running_sum
 
-_FOR_THE_CPU = ("DynamicQuantize", "MatMulInteger", "QEmbed", "QGemm", "QLinear")
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "CumSum": running_sum,
     "ReduceMean": lambda op, x, *_: divided_by_count(op, x, op.show(op.sum_as_the_node(x))),
@@ -46,8 +45,6 @@ class OnnxruntimeCuda(Backend):
     lacks_domains = TabulatedOnnxruntimeCpu.lacks_domains
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        if node.domain:  # The table has no contrib ops, most of which were written for CUDA.
-            return node.domain == "com.microsoft" and not node.op_type.startswith(_FOR_THE_CPU)
         has_kernel = kernel_table(self.name).has_kernel(signature, binding)
         return has_kernel and not _fails_at_run_time(node, binding)
 
