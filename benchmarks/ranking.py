@@ -34,5 +34,5 @@ def shares(name, dtype, tolerance):
 if __name__ == "__main__":
     quiet()
     with torch.no_grad():
-        rows = [(*case, *shares(*case)) for case in CASES]
+        rows = [(*map(str, case), *shares(*case)) for case in CASES]
     show(("model", "dtype", "tolerance", "matmul in half, backward", "forward"), rows)

@@ -41,17 +41,20 @@ def inputs_of(name, batch, length):
     return {"input_ids": torch.randint(3, 200, (batch, length)), "attention_mask": mask.long()}
 
 
-def saved(name, path):
+def small_model(name):
+    """The module, its arguments, and keyword arguments for an export call."""
     defaults = transformers.AutoConfig.for_model(name).to_dict()
     sizes = SIZES | {key: size for key, size in OPTIONAL_SIZES.items() if key in defaults}
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes))
     example = inputs_of(name, 2, 12)
     axes = dict.fromkeys(range(1 if name in IMAGES else 2), torch.export.Dim.DYNAMIC)
-    wrapped, shapes = FirstOutput(model, list(example)).eval(), ((axes,) * len(example),)
-    program = stock_export(
-        wrapped, (*example.values(),), input_names=list(example), dynamic_shapes=shapes
-    )
-    return without_metadata(program, path)
+    options = {"dynamic_shapes": ((axes,) * len(example),)}
+    return FirstOutput(model, list(example)).eval(), (*example.values(),), options
+
+
+def saved(name, path):
+    model, args, options = small_model(name)
+    return without_metadata(stock_export(model, args, input_names=model.names, **options), path)
 
 
 def lowered(name, folder):

@@ -90,18 +90,28 @@ def attention(
     if mask is not None:
         while mask.ndim > scores.ndim:  # torch 2.14 takes leading axes of size 1.
             mask = mask.squeeze(0)
-        bias = _additive(mask, query) if mask.dtype == torch.bool else mask
         # Eager gives zeros for a row with nothing to attend to. Finding those rows in the mask,
         # and not by the NaNs they would make, leaves a real overflow visible.
-        top = bias.amax(-1, keepdim=True)
-        is_empty = top < 0 if mask.dtype == torch.bool else top == -math.inf
+        if mask.dtype == torch.bool:
+            bias, is_empty = _additive(mask, query), _has_none(mask)
+        else:
+            bias, is_empty = mask, _has_none(mask != -math.inf)
         if mask.dtype == torch.float16:  # A whole row of -65,504 would overflow with its scores.
-            bias = bias - top
-        scores = scores + torch.where(is_empty, 0, bias)
+            bias = bias - torch.where(is_empty, 0, bias.amax(-1, keepdim=True))
+        scores = scores + bias
 
     weights = scores.softmax(-1)
     output = (torch.dropout(weights, dropout, True) if dropout else weights) @ value
     return output if is_empty is None else torch.where(is_empty, 0, output)
+
+
+def _has_none(keep: Tensor) -> Tensor:
+    """Marks the rows that keep no key.
+
+    It sums, since a ReduceMax would break onnxruntime's shape inference, which its fusions need.
+    """
+    one, zero = (torch.scalar_tensor(n, dtype=torch.float32, device=keep.device) for n in (1, 0))
+    return torch.where(keep, one, zero).sum(-1, keepdim=True) == 0
 
 
 def _scaled(query: Tensor, scale: float | None) -> Tensor:

@@ -74,18 +74,25 @@ class Exporter:
 
     @graph_work()
     def __call__(
-        self, program: ExportedProgram, *, optimize: bool = True, keeps_names: bool = True
+        self,
+        program: ExportedProgram,
+        *,
+        optimize: bool = True,
+        keeps_names: bool = True,
+        is_lowered: bool = False,
     ) -> ONNXProgram:
         """Exports a program.
 
         With ``keeps_names``, the outputs have the names that the stock exporter gives them.
+        ``is_lowered`` is for a lowered program that does not carry its record yet.
         """
         result, states, guards = self._translate(program, keeps_names)
-        finish_translation(result.model, self.opset, optimize, self.target, guards)
+        is_lowered |= (record := lowering_record_of(program)) is not None
+        finish_translation(result.model, self.opset, optimize, self.target, guards, is_lowered)
         call = _call_record(program, states)
         call.store_in(result.model)
         call.name_next_values(result.model)
-        if record := lowering_record_of(program):
+        if record:
             name_axes(result.model, record.axis_names)
             record_example_sizes(result.model, program)
             store_lowering_record(with_share_of(result.model, record), result.model)

@@ -58,10 +58,10 @@ def typing_passes() -> list[Pass]:
     return [SettleDtypes(), LabelCasts(), RemoveRedundantCasts()]
 
 
-def optimizer_passes() -> list[Pass]:
+def optimizer_passes(has_contrib_norms: bool) -> list[Pass]:
     return [
         SliceSequences(keep_static=True),  # The optimizer crashes on some other sequences.
-        Optimize(),
+        Optimize(has_contrib_norms),
         SettleDtypes(),
     ]
 
@@ -97,7 +97,12 @@ def foreign_graph_passes(is_from_torch: bool) -> list[Pass]:
 
 
 def finish_translation(
-    model: ir.Model, opset: int, optimized: bool, target: Target, guards: Sequence[str] = ()
+    model: ir.Model,
+    opset: int,
+    optimized: bool,
+    target: Target,
+    guards: Sequence[str] = (),
+    is_lowered: bool = False,
 ) -> None:
     """Takes a freshly translated model to its final form, in place."""
     run_pipeline(opset_passes(opset), model)
@@ -107,11 +112,12 @@ def finish_translation(
             "Pass opset_version=18 or newer, and use a runtime that has it.",
             stacklevel=5,
         )
+    backend = backend_for(target, opset_of(model))
     passes = [
         *typing_passes(),
-        *(optimizer_passes() if optimized else ()),
+        *(optimizer_passes(is_lowered and backend.has_contrib_norms) if optimized else ()),
         StopAtGuards(guards),  # After the optimizer, which would merge its Reshape away.
-        *target_passes(backend_for(target, opset_of(model))),
+        *target_passes(backend),
         CheckValidity(),
     ]
     with _hiding_weights_without_data(model):

@@ -29,6 +29,9 @@ class LoweringRecord:
             target.
         weight_share: Of the bytes of float weights, those in half.
         would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
+        broken_units: The name and the module of each attention that the tolerance put a cast into,
+            so that a backend cannot fuse it.
+        fused: Whether it was checked with ``fuse=True``, which `export` then does by default.
         plan: What was decided. A program that an earlier release lowered has none.
         runner: The real backend that the graph also ran on, with the error ``runner_error``.
         runner_on_cpu: The type of each op that this backend left to the CPU.
@@ -55,6 +58,8 @@ class LoweringRecord:
     random_inputs: bool = False
     axis_names: dict[str, list[str | None]] = dataclasses.field(default_factory=dict, hash=False)
     readable_names: bool = False
+    broken_units: tuple[tuple[str, str], ...] = ()
+    fused: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Returns all fields but the plan, which is long and has a format of its own."""
@@ -71,5 +76,6 @@ class LoweringRecord:
         for key in ("scales", "would_scale"):
             data[key] = tuple(Scale(**scale) for scale in data[key])
         data["runner_on_cpu"] = tuple(data.get("runner_on_cpu", ()))
+        data["broken_units"] = tuple(map(tuple, data.get("broken_units", ())))
         data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
         return LoweringRecord(**data)

@@ -14,7 +14,7 @@ from onnxscript import rewriter
 from onnxscript.rewriter import MatchResult
 
 from ..rules.lattice import FLOATS, INTEGRAL
-from .graph.nodes import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
+from .graph.nodes import TO_TORCH, DataType, is_op, operand
 
 _PLAIN = FLOATS | INTEGRAL
 
@@ -47,36 +47,6 @@ def _fills_with_zeros(root: ir.Node, match: MatchResult) -> bool:
     return not has_value and TO_TORCH.get(root.outputs[0].dtype) in _PLAIN
 
 
-def _is_plain_rms_norm(_: ir.Node, match: MatchResult) -> bool:
-    """Whether it has a weight for each channel, one dtype around it, and float32 inside.
-
-    The op's epsilon is float32.
-    """
-    x, scale, epsilon = (match.bindings[name] for name in ("x", "scale", "epsilon"))
-    (power,) = (node for node in match.nodes if is_op(node, "Pow"))
-    return bool(
-        x.dtype == scale.dtype != DataType.DOUBLE
-        and operand(power).dtype == DataType.FLOAT
-        and constant_of(operand(power, 1)).numpy() == 2
-        and x.shape
-        and scale.shape == x.shape[-1:]
-        and len(constant_of(epsilon).shape) <= len(x.shape)
-    )
-
-
-def _has_an_angle_for_each_pair(_: ir.Node, match: MatchResult) -> bool:
-    """Whether the angles need no broadcast.
-
-    RotaryEmbedding has none, unlike the ops that it replaces.
-    """
-    x, angles = match.bindings["x"], match.bindings["freqs"]
-    batch, _heads, length, depth = x.shape
-    is_known = all(getattr(size, "value", size) is not None for size in (batch, length))
-    return bool(
-        is_known and x.dtype != DataType.DOUBLE and angles.shape == (batch, length, depth / 2)
-    )
-
-
 def _overwrites_a_static_axis(root: ir.Node) -> bool:
     shape = operand(root).shape
     is_static = shape is not None and len(shape) > 0 and isinstance(shape[0], int)
@@ -90,13 +60,10 @@ class ProvenRule:
     holds: Callable[[ir.Node, MatchResult], bool] = lambda *_: True
     # For a rule that crashes where it is wrong.
     may_try: Callable[[ir.Node], bool] = lambda _: True
-    opset: int = 0  # The first that has the op which it makes.
-    module: str = "common"
 
     def load(self) -> list[rewriter.RewriteRule]:
         try:
-            module = importlib.import_module(f"onnxscript.rewriter.rules.{self.module}")
-            found = getattr(module, self.name)
+            found = getattr(importlib.import_module("onnxscript.rewriter.rules.common"), self.name)
         except (AttributeError, ImportError):
             raise ImportError(
                 f"torch_dtype_passes needs the rewrite rule {self.name}, which onnxscript "
@@ -117,27 +84,12 @@ PROVEN_RULES = (
     ProvenRule("successive_relu_rule", "Relu"),
     ProvenRule("no_op_transpose_rule", "Transpose"),
     ProvenRule("transpose_transpose_rule", "Transpose"),
-    ProvenRule("unsqueeze_unsqueeze_rule", "Unsqueeze"),
     ProvenRule("no_op_static_scatter_nd_rule", "ScatterND", may_try=_overwrites_a_static_axis),
     ProvenRule("no_op_dynamic_scatter_nd_rule", "ScatterND"),
     ProvenRule("fuse_pad_into_conv_rule", "Conv"),
     ProvenRule("remove_optional_bias_from_conv_rule", "Conv"),
     ProvenRule("remove_optional_bias_from_conv_transpose_rule", "ConvTranspose"),
     ProvenRule("remove_optional_bias_from_gemm_rule", "Gemm", _has_no_negative_zeros),
-    ProvenRule(
-        "rms_normalization_rules",
-        "Mul",
-        _is_plain_rms_norm,
-        opset=23,
-        module="fusion._rms_normalization",
-    ),
-    ProvenRule(
-        "rotary_embedding_rules",
-        "Add",
-        _has_an_angle_for_each_pair,
-        opset=23,
-        module="fusion._rotary_embedding",
-    ),
 )
 
 
@@ -162,5 +114,4 @@ class _ByRootOp(rewriter.RewriteRule):
 
 
 def apply_rules(model: ir.Model, rules: Iterable[ProvenRule] = PROVEN_RULES) -> bool:
-    usable = (rule for rule in rules if rule.opset <= opset_of(model))
-    return rewriter.RewriteRuleSet([_ByRootOp(usable)]).apply_to_model(model) > 0
+    return rewriter.RewriteRuleSet([_ByRootOp(rules)]).apply_to_model(model) > 0

@@ -7,10 +7,11 @@ import onnx_ir as ir
 import torch
 
 from ..formats.lowering_record import Scale
-from ..formats.plan import OpId, PlannedScale
+from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from .hazards.facts import Facts
 from .measurements import Measurements
 from .scale_regions import find_regions
+from .search import FOR_THE_TOLERANCE
 from .sources.source import Source
 from .view.groups import GroupedView
 from .view.kinds import Kind
@@ -37,6 +38,22 @@ class Analysis:
     @functools.cached_property
     def groups(self) -> GroupedView:
         return GroupedView(self.facts.view, self.source.ids)
+
+    @functools.cached_property
+    def applying_masks(self) -> set[Op]:
+        """The ops that raise a mask to its floor. An attention that is one op has its own way."""
+        return self.facts.masks.applying - self.groups.self_masking
+
+    def units_broken_by_the_search(self, plan: PrecisionPlan) -> tuple[tuple[str, str], ...]:
+        """Returns the name and the module of each unit that the tolerance put a cast into."""
+        ids, lowered = self.groups.ids, set(self.groups.candidates)
+        lowered -= set(self.groups_named(plan.float32))
+        return tuple(
+            (unit.name, unit.ops[-1].origin.module)
+            for unit in self.groups.units
+            if unit.is_broken(lowered)
+            if any(plan.float32.get(ids[op]) == FOR_THE_TOLERANCE for op in unit.ops)
+        )
 
     def groups_named(self, ids: Collection[OpId]) -> list[Op]:
         """Returns those of the named groups that can run in half."""

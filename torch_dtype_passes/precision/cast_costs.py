@@ -44,14 +44,22 @@ class Casts:
 
 
 def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
-    """Lowers the ``allowed`` ops, but for cheap ones whose casts cost more than half saves."""
+    """Lowers the ``allowed`` ops, but for cheap ones whose casts cost more than half saves.
+
+    A unit of cheap ops has one dtype, and no unit is broken only to save a cast.
+    """
+    allowed, cheap = set(allowed), [unit for unit in view.units if not unit.has_layer]
+    allowed -= {op for unit in cheap if unit.is_broken(allowed) for op in unit.ops}
+    whole = {op for unit in view.units if not unit.is_broken(allowed) for op in unit.ops}
     casts = Casts(view, allowed)
     if any(op.is_layer for op in casts.lowered):
         for region in list(_half_regions(view, casts.lowered)):
             if not any(op.is_layer for op in region):
                 casts.widen_if_cheaper(region)
+        for unit in (unit for unit in cheap if casts.lowered.issuperset(unit.ops)):
+            casts.widen_if_cheaper(unit.ops)
         for op in (*view.candidates, *reversed(view.candidates)):
-            if op in casts.lowered and not op.is_layer:
+            if op in casts.lowered and not op.is_layer and op not in whole:
                 casts.widen_if_cheaper([op])
     return casts
 

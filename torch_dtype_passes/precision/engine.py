@@ -100,7 +100,8 @@ class Engine:
         analysis = self.analysis
         halves = analysis.groups_named(set(self.source.candidates) - plan.float32.keys())
         weights = analysis.rounded_weights(analysis.groups_named(set(plan.half_weights)), halves)
-        lowered = self.source.apply(plan, weights)
+        floors = dict.fromkeys(analysis.applying_masks, analysis.facts.mask_floor)
+        lowered = self.source.apply(plan, weights, floors)
         self.options.progress.step("Checking the ONNX graph")
         check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
         return Attempt(plan, lowered, check, check.error())
@@ -121,6 +122,7 @@ class Engine:
             weight_share=lowered.weight_share,
             scales=self._described_scales,
             would_scale=would_scale,
+            broken_units=self.analysis.units_broken_by_the_search(plan),
             plan=plan,
             runner=name_of_runner(options.runner),
             runner_error=attempt.check.runner_error,

@@ -13,6 +13,7 @@ from ..fx.interpreter import tensors_in
 from ..onnx.graph.metadata import onnx_origin
 from ..onnx.graph.nodes import is_op, operand, tensor_view
 from ..origin import Origin
+from ..rules.mask_values import FILL_SIZE
 from ..runtime.errors import RunError
 from ..runtime.interpreter import is_float32
 from ..runtime.single_nodes import Run
@@ -85,10 +86,17 @@ class Measurements:
             self._note(value, array)
         if is_op(node, "MatMul") and op.is_float and not op.weights:
             self.ranges.note_matmul(op, *map(tensor_view, operands))
+        if is_op(node, "Softmax") and self._has_a_fully_masked_row(node, operands[0]):
+            self.ranges.fully_masked.add(op)
         if is_op(node, "Attention"):
             largest = _largest_score(node, *map(tensor_view, operands[:2]))
             scores[op] = max(scores.get(op, 0), largest)
         return results
+
+    def _has_a_fully_masked_row(self, softmax: ir.Node, scores: np.ndarray) -> bool:
+        if self.ranges.largest.get(self._view.op_at[operand(softmax)], 0) < FILL_SIZE:
+            return False
+        return bool((scores.max(-1) < -FILL_SIZE).any())
 
     def _note(self, value: ir.Value, array: Any) -> None:
         arrays = array if isinstance(array, list) else [array]

@@ -11,6 +11,7 @@ from ..errors import DtypeError
 from ..rules.lattice import dtype_name
 from .engine import Attempt, Engine
 from .hazards import find_hazards
+from .hazards.masks import CARRIES_A_MASK
 from .hazards.phases import long_running_sums
 from .search import Search
 from .sensitivity import SimulatedPredictor
@@ -36,9 +37,8 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
     half_weights = _layers_with_half_weights(engine, pinned, goal)
     predictor = SimulatedPredictor(analysis, engine.calibration, half_weights=half_weights)
     # Half weights are a gain even if nothing runs in half.
-    search = Search(
-        groups, fixed, predictor, options.progress, source.is_repair or bool(half_weights)
-    )
+    may_give_up = source.is_repair or bool(half_weights)
+    search = Search(groups, fixed, predictor, options.progress, may_give_up)
 
     def attempt() -> Attempt:
         kept = {groups.ids[group]: why for group, why in search.kept.items()} | pins
@@ -51,6 +51,10 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         latest, checked = attempt(), search.lowered
         if latest.error <= goal:
             return engine.finish(latest, would_scale)
+    if analysis.facts.ranges.fully_masked & analysis.applying_masks:
+        # In half such a row attends otherwise, and the samples count that as an error.
+        masking = analysis.by_group((op, CARRIES_A_MASK) for op in analysis.applying_masks)
+        search = Search(groups, masking | fixed, predictor, options.progress, may_give_up)
     _reach(search, goal, engine)
     while True:
         if search.lowered != checked:

@@ -19,12 +19,14 @@ class Ranges:
         largest: The largest finite magnitude of each float32 result.
         scores: The same for the scores of each attention, which are no op's result.
         whole: The inputs, constants, casts and roundings that held only whole numbers.
+        fully_masked: The softmaxes that had a row with every score masked.
         averages: For a matmul over a dynamic axis, whether a factor always summed to 1.
     """
 
     largest: dict[Op, float] = field(default_factory=dict)
     scores: dict[Op, float] = field(default_factory=dict)
     whole: set[Op] = field(default_factory=set)
+    fully_masked: set[Op] = field(default_factory=set)
     averages: dict[Op, bool] = field(default_factory=dict)
 
     def note_matmul(self, op: Op, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -10,6 +10,10 @@ from .cast_costs import with_few_casts
 from .view.kinds import Kind
 from .view.ops import Op, View
 
+FOR_THE_TOLERANCE = "its rounding error would break the tolerance"
+# Breaking every unit costs as much as running this share of the work in float32.
+_COST_OF_UNITS = 0.2
+
 
 class Predictor(Protocol):
     """Says what would happen on the samples if some ops ran in half."""
@@ -54,6 +58,7 @@ class Search:
         self._all_work = sum(op.work for op in candidates) or 1
         self._all_weights = sum(map(_weight_size, candidates)) or 1
         self._all_elements = sum(op.elements for op in candidates if not op.is_stored) or 1
+        self._cost_of_a_unit = _COST_OF_UNITS / max(sum(u.has_layer for u in view.units), 1)
 
     @property
     def _widened(self) -> set[Op]:
@@ -63,7 +68,7 @@ class Search:
     def kept(self) -> dict[Op, str]:
         """Returns each candidate that stays in float32, and why."""
         reasons = dict.fromkeys(set(self._view.candidates) - self.lowered, "that saves casts")
-        reasons |= dict.fromkeys(self._widened, "its rounding error would break the tolerance")
+        reasons |= dict.fromkeys(self._widened, FOR_THE_TOLERANCE)
         return reasons | self._fixed
 
     def reach(self, goal: float) -> None:
@@ -140,10 +145,12 @@ class Search:
         return self.error
 
     def _cost_with(self, narrowed: Collection[Op]) -> float:
-        """Adds up the shares of the work and the weights in float32, and of the cast values."""
+        """Adds up the shares of float32 work and weights, of cast values, and of broken units."""
         casts = with_few_casts(self._view, self._allowed | set(narrowed))
         wide = (op for op in self._view.candidates if op not in casts.lowered)
-        return sum(map(self._cost_of, wide)) + casts.elements / self._all_elements
+        broken = sum(unit.is_broken(casts.lowered) for unit in self._view.units)
+        overhead = casts.elements / self._all_elements + broken * self._cost_of_a_unit
+        return sum(map(self._cost_of, wide)) + overhead
 
     def _cost_of(self, op: Op) -> float:
         return op.work / self._all_work + _weight_size(op) / self._all_weights
@@ -154,11 +161,15 @@ class Search:
         self._progress.step("Finding the ops whose rounding does the most harm")
         harm = self._predictor.harm(self.lowered)
 
+        whole = (unit for unit in self._view.units if not unit.is_broken(self.lowered))
+        in_a_unit = {op for unit in whole if unit.has_layer for op in unit.ops}
+
         def cost(op: Op) -> float:
             """Counts a cast of each operand and of the result, as if it were alone in float32."""
             cast = (value for value in (op, *op.float_inputs) if not value.is_stored)
             casts = sum(value.elements for value in cast) / self._all_elements
-            return self._cost_of(op) + (casts + 1 / len(ops)) / 20
+            unit = self._cost_of_a_unit * (op in in_a_unit)
+            return self._cost_of(op) + unit + (casts + 1 / len(ops)) / 20
 
         order = sorted(ops, key=lambda op: -harm[op] / cost(op))
         worthwhile = [op for op in order if op.is_layer]

@@ -20,6 +20,7 @@ from ..formats.plan import OpId
 from ..metrics.error import relative_l2, worst_error
 from ..metrics.sketches import subsample
 from ..onnx.graph.nodes import tensor_view
+from ..rules.mask_values import FILL_SIZE
 from ..runtime.errors import RunError
 from ..runtime.single_nodes import Run
 from .analysis import Analysis
@@ -47,6 +48,7 @@ class SimulatedPredictor:
             calibration,
             Simulation(analysis, calibration, **options),
         )
+        self._unmeasured = analysis.facts.unmeasured
         affordable = _BUDGET / sum(op.work + _PER_OP for op in self._groups.ops)
         self._ranking_runs = int(min(max(affordable, 8), 64))
         self.retries = int(min(max(affordable / 2, 2), _MOST_RETRIES))
@@ -89,6 +91,8 @@ class SimulatedPredictor:
             del inner[group]
             got, want = tensor_view(results[0]), tensor_view(exact[0])
             is_alike, error = got.shape == want.shape, 1.0
+            if is_alike and op in self._unmeasured:  # A mask or an overflow is no error there.
+                got, want = (torch.where(want.abs() < FILL_SIZE, x, 0) for x in (got, want))
             if is_alike:
                 error = min(relative_l2(subsample(got), subsample(want), self._half), 1.0)
             own[group] = max(own[group], error**2)

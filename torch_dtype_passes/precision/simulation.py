@@ -39,6 +39,7 @@ class Simulation:
         self._view, self._half = analysis.source.view, analysis.facts.half
         self._calibration, self._only_weights = calibration, only_weights
         self._half_weights = self._groups.candidates_in(half_weights)
+        self._applying, self._floor = analysis.applying_masks, analysis.facts.mask_floor
         self._half_nodes = HalfNodes(self._source.backend, self._half)
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
@@ -79,20 +80,23 @@ class Simulation:
         view, to_half, operands = self._view, self._half_nodes.rounded, list(operands)
         halves = view.half_operands[node]
         wide = [i for i in halves if view.op_at[operand(node, i)] not in lowered]
-        if is_op(node, *MOVES_VALUES):
+        if is_op(node, *MOVES_VALUES) and op not in self._applying:
             return list(map(to_half, run(operands))) if wide else run(operands)
         is_masking = op in self._groups.self_masking
         for position in wide:
             if is_masking or position in view.masks_of(node):
                 operands[position] = self._in_range(operands[position])
+            elif op in self._applying:
+                operands[position] = self._in_range(operands[position], self._floor)
             operands[position] = to_half(operands[position])
         if is_masking:
             return [to_half(self._in_range(x) if is_float32(x) else x) for x in run(operands)]
         return self._half_nodes.run(node, halves, operands, run)
 
-    def _in_range(self, mask: np.ndarray) -> np.ndarray:
-        """Raises a finite mask to the lowest half number, as its lowered form does."""
-        return np.where(np.isneginf(mask), mask, mask.clip(min=torch.finfo(self._half).min))
+    def _in_range(self, mask: np.ndarray, floor: float | None = None) -> np.ndarray:
+        """Raises a finite mask to the floor or the lowest half number, as its lowered form does."""
+        floor = torch.finfo(self._half).min if floor is None else floor
+        return np.where(np.isneginf(mask), mask, mask.clip(min=floor))
 
 
 def _rounded(tensors: Sequence[Any], halves: Sequence[torch.dtype | None]) -> list[Any]:

@@ -125,6 +125,11 @@ class Explanation(Report):
             lines.append(f"On {record.runner} it is {record.runner_error:.2g}{on_cpu}.")
         lines += [f"Scaled by 2^{s.exponent}: {_region(s)}." for s in record.scales]
         lines += [f"rescale=True would bring into range: {_region(s)}." for s in record.would_scale]
+        lines += [
+            f"For the tolerance, the {name} in {module or '(top level)'} has casts inside, and "
+            "will not fuse."
+            for name, module in record.broken_units
+        ]
         return lines
 
     def to_dict(self) -> dict[str, Any]:

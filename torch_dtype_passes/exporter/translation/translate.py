@@ -21,6 +21,7 @@ from ...fx.nodes import all_nodes, origin_of
 from ...fx.op_ids import tag_ops
 from ...fx.passes.check_sizes import assert_sizes
 from ...fx.passes.drop_error_checks import drop_error_checks
+from ...fx.passes.drop_open_masks import drop_open_masks
 from ...fx.passes.guard_empty_means import guard_empty_means
 from ...fx.passes.mend_sizes import mend_sizes
 from ...fx.passes.promote import Policy
@@ -107,6 +108,7 @@ def _ready_to_translate(
         whole = onnx_exporter.translated_ops(registry) | ours
         draft = ProgramDraft(decomposed(promoted, whole, keeps_names))
     drop_error_checks(draft)
+    drop_open_masks(draft)
     skip_empty_results(draft, whole)
     guard_empty_means(draft)
     mend_sizes(draft, through_tensors=True)

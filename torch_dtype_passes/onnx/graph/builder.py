@@ -8,9 +8,10 @@ import onnx
 import onnx_ir as ir
 
 from ...errors import DtypeError
+from ...formats.keys import Reason
 from ..legalization.backend import NEWEST_OPSET
 from .metadata import onnx_origin
-from .nodes import DataType, insert_before, new_constant, new_node, operand, opset_of
+from .nodes import DataType, cast_before, insert_before, new_constant, new_node, operand, opset_of
 
 
 def note_opset(model: ir.Model) -> None:
@@ -99,3 +100,16 @@ def apply_rewrite(
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], [], node.outputs, [result])
     return builder.emitted
+
+
+def replace_pattern(last: ir.Node, result: ir.Value, reason: Reason) -> None:
+    """Lets ``result`` stand for the value of a pattern's last node, and gives it that dtype.
+
+    The pattern's other nodes stay, since something else may read them.
+    """
+    old = last.outputs[0]
+    assert old.dtype is not None and last.graph is not None
+    result.shape = old.shape
+    if result.dtype != old.dtype:
+        result = cast_before(last, result, old.dtype, reason)
+    ir.convenience.replace_nodes_and_values(last.graph, last, [last], [], [old], [result])

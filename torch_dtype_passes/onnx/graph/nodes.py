@@ -207,11 +207,11 @@ def cast_result(value: ir.Value, computed: DataType, reason: Reason) -> ir.Value
 
 def follow_with(value: ir.Value, node: ir.Node, suffix: str) -> ir.Value:
     """Inserts ``node``, which reads ``value`` and takes over its users and its name."""
-    producer, result = value.producer(), node.outputs[0]
+    producer, result, position = value.producer(), node.outputs[0], node.inputs.index(value)
     assert producer is not None
     producer.append(node)
     value.replace_all_uses_with(result, replace_graph_outputs=True)
-    node.replace_input_with(0, value)
+    node.replace_input_with(position, value)
     result.metadata_props.update(value.metadata_props)
     result.name, value.name = value.name, f"{value.name}_{suffix}"
     return result
@@ -259,3 +259,36 @@ def converted_number(value: ir.Value, dtype: DataType | None) -> np.ndarray | No
         return None
     converted = lattice.convert_number(number, TO_TORCH[dtype])
     return np.full(tensor.shape.numpy(), converted, dtype.numpy())
+
+
+def made_by(value: ir.Value, op_type: str) -> ir.Node | None:
+    """Returns the value's producer behind any casts, if it is that op."""
+    producer = value.producer()
+    if producer and is_op(producer, "Cast", "Identity"):
+        return made_by(operand(producer), op_type)
+    return producer if is_op(producer, op_type) else None
+
+
+def number_in(value: ir.Value | None) -> float | None:
+    """Returns the number of a constant that has one element."""
+    tensor = None if value is None else constant_of(value)
+    if tensor is None or tensor.size != 1 or tensor.dtype == DataType.STRING:
+        return None
+    return float(tensor.numpy().item())
+
+
+def integers_in(value: ir.Value | None) -> list[int] | None:
+    """Returns the elements of a constant list, such as axes, even before it is folded."""
+    while value and (source := value.producer()) and is_op(source, "Cast", "Reshape", "Unsqueeze"):
+        value = source.inputs[0]
+    tensor = None if value is None else constant_of(value)
+    if tensor is None or not tensor.dtype.is_integer():
+        return None
+    return [int(number) for number in tensor.numpy().ravel()]
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """Returns the one node that reads the value's numbers, if nothing else does."""
+    readers = [node for node in value.consumers() if not is_op(node, *READS_SHAPE)]
+    is_alone = len(readers) == 1 and not value.is_graph_output()
+    return readers[0] if is_alone and readers[0].graph is value.graph else None

@@ -50,6 +50,8 @@ class Backend:
     stand_ins: ClassVar[Mapping[DataType, DataType]] = {}
     # How the names of ONNX's other domains start, where it has none of their ops.
     lacks_domains: ClassVar[tuple[str, ...]] = ()
+    # Whether a lowered graph gets its contrib op for a norm that the opset has no op for.
+    has_contrib_norms: ClassVar[bool] = False
     # The backend on the CPU to which it hands the ops that it lacks.
     falls_back_on: ClassVar["type[Backend] | None"] = None
 

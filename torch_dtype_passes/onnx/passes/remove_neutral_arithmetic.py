@@ -1,4 +1,4 @@
-"""Removes ``x + 0``, ``x - 0``, ``x * 1`` and ``x / 1`` where that changes no value.
+"""Removes ``x + 0``, ``x - 0``, ``x * 1``, ``x / 1`` and ``x & True`` where that changes no value.
 
 onnxscript's rules have a tolerance, and so delete ``x + 1e-9``. And ``-0.0 + 0.0`` is 0.0,
 which matters to whatever divides by it: such an addition stays.
@@ -11,6 +11,7 @@ from ..graph.nodes import MOVES_VALUES, READS_SHAPE, bodies, constant_of, operan
 
 # The neutral number, and the positions at which it is neutral.
 _NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,))}
+_NEUTRAL |= {"And": (1, (0, 1)), "Or": (0, (0, 1))}
 _TELLS_ZEROS_APART = {"Div", "Reciprocal", "Pow"}
 
 

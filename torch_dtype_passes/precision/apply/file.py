@@ -2,15 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
-import torch
 
 from ...onnx.files.weights import converted
-from ...onnx.graph.builder import Builder
 from ...onnx.graph.nodes import (
     READS_SHAPE,
-    TO_TORCH,
     DataType,
     bodies,
     cast_before,
@@ -21,6 +17,7 @@ from ...onnx.graph.nodes import (
     set_dtype,
 )
 from ...onnx.legalization.widening import name_result_dtype
+from .file_masks import HalfMasks
 
 HalfIo = Mapping[str | None, DataType]  # The half inputs and outputs, by name.
 _WIDE = DataType.FLOAT
@@ -32,7 +29,7 @@ class HalfRewriter:
 
     Args:
         operands: For each node that runs in half, the positions of its half operands.
-        masks: Those of them that are masks, and so must stay finite.
+        masks: Those of them that may be masks, each with the floor that keeps it finite.
     """
 
     def __init__(
@@ -40,9 +37,10 @@ class HalfRewriter:
         model: ir.Model,
         half: DataType,
         operands: Mapping[ir.Node, Collection[int]],
-        masks: Mapping[ir.Node, Collection[int]],
+        masks: Mapping[ir.Node, Mapping[int, float]],
     ) -> None:
         self._model, self._half, self._operands, self._masks = model, half, operands, masks
+        self._half_masks = HalfMasks(half)
         self._floats: set[ir.Value] = set()  # Those that were float32, and now are half.
         self._casts: dict[tuple[ir.Value, ir.Graph | None, DataType], ir.Value] = {}
 
@@ -104,12 +102,9 @@ class HalfRewriter:
     def _read(self, node: ir.Node, position: int, value: ir.Value) -> ir.Value:
         if value.dtype == (dtype := self._wanted(node, position)):
             return value
-        is_mask = position in self._masks.get(node, ())
-        if (key := (value, node.graph, dtype)) not in self._casts or is_mask:
-            if is_mask:
-                lowest = np.float32(torch.finfo(TO_TORCH[dtype]).min)
-                value, shape = Builder(node, value.dtype)("Max", value, lowest), value.shape
-                value.shape = shape
+        if (floor := self._masks.get(node, {}).get(position)) is not None:
+            return self._half_masks.of(value, floor, node)
+        if (key := (value, node.graph, dtype)) not in self._casts:
             self._casts[key] = cast_before(node, value, dtype, "precision")
         return self._casts[key]
 

@@ -1,14 +1,15 @@
 """Edits a float32 program so that the chosen ops run in half, and the others say why not."""
 
 import dataclasses
+import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import fx
 
 from ...compat.operators import OpOverload
-from ...compat.trees import tree_leaves
+from ...compat.trees import tree_leaves, tree_map
 from ...formats.keys import FLOAT32_KEY, REASON_KEY
 from ...fx.nodes import (
     all_nodes,
@@ -25,6 +26,8 @@ from ...fx.program_draft import ProgramDraft
 from ...fx.rewriter import Rewriter
 from ...rules.plan import Plan, plan_call
 from ...rules.schemas import aten
+from ..view.kinds import Kind
+from .aten_kinds import aten_kind
 
 
 def half_plan(node: fx.Node, half: torch.dtype, policy: Policy) -> Plan | None:
@@ -89,3 +92,33 @@ def narrow_masks_and_scalars(draft: ProgramDraft, policy: Policy) -> None:
     for node in all_nodes(draft.root):
         if node not in before and label_of(node):
             annotate(node, REASON_KEY, "precision")
+
+
+def raise_masks(
+    draft: ProgramDraft, floors: Mapping[fx.Node, float], halves: Collection[fx.Node]
+) -> None:
+    """Raises the float32 operands and the numbers of these ops to their floor, each mask once."""
+    raised: dict[fx.Node, fx.Node] = {}
+    for node, floor in floors.items():
+        rewriter = Rewriter(draft, node.graph)
+        for mask in node.all_input_nodes:
+            if dtype_of(mask) == torch.float32 and mask not in halves:
+                raised[mask] = raised.get(mask) or _raised(rewriter, mask, floor, node)
+                node.replace_input_with(mask, raised[mask])
+        if aten_kind(node) is not Kind.MOVE:  # Its numbers are sizes.
+            node.args, node.kwargs = tree_map(
+                lambda x, floor=floor: max(x, floor) if _is_finite_number(x) else x,
+                (tuple(node.args), dict(node.kwargs)),
+            )
+
+
+def _is_finite_number(argument: object) -> bool:
+    return isinstance(argument, int | float) and math.isfinite(argument)
+
+
+def _raised(rewriter: Rewriter, mask: fx.Node, floor: float, reader: fx.Node) -> fx.Node:
+    """Keeps -inf, since a row of that may stand for zeros."""
+    before = next(node for node in reader.graph.nodes if node in mask.users)
+    is_infinite = rewriter.call(before, aten.eq.Scalar, mask, -math.inf)
+    clamped = rewriter.call(before, aten.clamp_min.default, mask, floor)
+    return rewriter.call(before, aten.where.self, is_infinite, mask, clamped)

@@ -10,6 +10,7 @@ from ...rules.lattice import dtype_name
 from ..ranges import Ranges
 from ..view.formulas import mark_formulas
 from ..view.kinds import Kind
+from ..view.masks import find_masks
 from ..view.ops import Op, View
 
 # Inputs that were not among the samples may give values this many times larger, or smaller.
@@ -27,6 +28,9 @@ class Facts:
 
     def __post_init__(self) -> None:
         self.formulas = mark_formulas(self.view)
+        self.masks = find_masks(self.view, self.ranges.largest)
+        # What these ops hold in float32 says nothing about what they will hold in half.
+        self.unmeasured = self.masks.applying.union(*(unit.hidden for unit in self.view.units))
 
     @property
     def name(self) -> str:
@@ -39,6 +43,10 @@ class Facts:
     @functools.cached_property
     def lowest(self) -> float:
         return torch.finfo(self.half).tiny
+
+    @functools.cached_property
+    def mask_floor(self) -> float:
+        return torch.tensor(self.masks.floor * torch.finfo(self.half).min).to(self.half).item()
 
     def largest(self, op: Op) -> float:
         return self.ranges.largest.get(op, 0.0)

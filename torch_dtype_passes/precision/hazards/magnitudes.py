@@ -20,7 +20,10 @@ def _values_of(op: Op) -> list[Op]:
 @hazard(rank=10)
 def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in facts.view.candidates:
-        large = [value for value in _values_of(op) if facts.largest(value) > facts.highest]
+        values = (value for value in _values_of(op) if value not in facts.unmeasured)
+        large = [value for value in values if facts.largest(value) > facts.highest]
+        if op in facts.masks.applying:
+            large = [value for value in large if value not in facts.masks.carriers]
         if any(facts.exposure(value) > facts.highest for value in large):
             size = max(map(facts.largest, large))
             are_scores = op.kind is Kind.PRODUCT and not op.weights and feeds_a_softmax(op)
@@ -48,7 +51,7 @@ def unsafe_inside(facts: Facts) -> Iterator[tuple[Op, str]]:
 def extreme_constants(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in facts.view.candidates:
         for number in op.constants:
-            if facts.highest < number < math.inf:
+            if facts.highest < number < math.inf and op not in facts.masks.applying:
                 yield op, f"a constant is too large for {facts.name}"
             elif 0 < number < facts.lowest:
                 yield op, f"a constant is too small for {facts.name}"

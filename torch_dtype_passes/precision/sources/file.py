@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,12 @@ from ...onnx.graph.nodes import (
     TO_TORCH,
     DataType,
     opset_of,
+    remove_unused_nodes,
     tensor_view,
     values_in,
 )
 from ...onnx.graph.random_numbers import fix_draws, fixed_draws, other_draws
+from ...onnx.optimizer import whole_op_passes
 from ...onnx.passes.check_validity import require_valid
 from ...onnx.pipeline import run_pipeline
 from ...runtime.rounding import rounded
@@ -55,8 +57,9 @@ class FileSource(Source):
 
     def __init__(self, form: Float32Form, options: Options) -> None:
         _require_lowerable(model := form.model, options.half)
-        self.reference, self._options, self.view = ModelReference(form), options, GraphView(model)
+        self.reference, self._options = ModelReference(form), options
         self.backend = backend_for(options.target, opset_of(model))
+        self.view = GraphView(model, self.backend.has_contrib_norms)
         self.ids = dict(_numbered(self.view))
         self._ops = {name: op for op, name in self.ids.items()}
         self.candidates, self.known_ids = [self.ids[op] for op in self.view.candidates], self._ops
@@ -111,24 +114,33 @@ class FileSource(Source):
         }
         return source
 
-    def apply(self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value]) -> Lowered:
+    def apply(
+        self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value], floors: Mapping[Op, float]
+    ) -> Lowered:
         weights = {*rounded_weights, *self._weights_that_were_half()}
-        model, share = self._lowered(plan, weights)
+        model, share = self._lowered(plan, weights, floors)
         graph = model
         if fixed_draws(self.reference.model):
-            graph, _ = self._lowered(plan, weights, has_fixed_draws=True)
+            graph, _ = self._lowered(plan, weights, floors, has_fixed_draws=True)
         return Lowered(AtomicProgram(model, None), graph, _weight_share(model), share)
 
     @graph_work()
     def _lowered(
-        self, plan: PrecisionPlan, weights: Collection[ir.Value], has_fixed_draws: bool = False
+        self,
+        plan: PrecisionPlan,
+        weights: Collection[ir.Value],
+        floors: Mapping[Op, float],
+        has_fixed_draws: bool = False,
     ) -> tuple[ir.Model, float]:
         """Returns the model for the target, and the share of its work that is half there."""
         view, (model, twins) = self.view, self.reference.form.with_all_inputs()
         nodes: dict[Op, Any] = {op: twins[n.outputs[0]].producer() for op, n in view.nodes.items()}
         lowered = {op: view.nodes[op] for op in view.candidates if self.ids[op] not in plan.float32}
         operands = {nodes[op]: view.half_operands[node] for op, node in lowered.items()}
-        masks = {nodes[op]: view.masks_of(node) for op, node in lowered.items()}
+        lowest = torch.finfo(self._options.half).min
+        masks = {nodes[op]: dict.fromkeys(view.masks_of(n), lowest) for op, n in lowered.items()}
+        for op in floors.keys() & lowered.keys():
+            masks[nodes[op]] = dict.fromkeys(operands[nodes[op]], floors[op])
         rewriter = HalfRewriter(model, TO_ONNX[self._options.half], operands, masks)
         for name, why in plan.float32.items():
             nodes[self._ops[name]].metadata_props[FLOAT32_KEY] = why
@@ -140,6 +152,7 @@ class FileSource(Source):
         rewriter.add_casts(self._half_io)
         if has_fixed_draws:
             fix_draws(model)
+        run_pipeline([*whole_op_passes(self.backend.has_contrib_norms), remove_unused_nodes], model)
         run_pipeline([*target_passes(self.backend), require_valid], model)
         in_half = sum(op.work for op in lowered if _runs_in_half(nodes[op]))
         total = sum(op.work for op in view.candidates)

@@ -40,6 +40,7 @@ from ..apply.program import (
     compensate_scan,
     half_plan,
     narrow_masks_and_scalars,
+    raise_masks,
     run_in_half,
     without_a_rule,
 )
@@ -49,6 +50,7 @@ from ..apply.program_weights import share_in_half, store_weights_in_half
 from ..options import Options
 from ..view.export_view import ExportView
 from ..view.kinds import Kind
+from ..view.ops import Op
 from .capture import Captured
 from .float32_graph import float32_graph
 from .float32_program import remove_notes, widened
@@ -97,7 +99,10 @@ class ProgramSource(Source):
         self.has_fixed_draws = any(map(is_random, self._opaque))
         self.reference = ModelReference(Float32Form(model, {}, {}))
         self.backend = backend_for(context.options.target, opset_of(model))
-        self.view = view = ExportView(model, self._plans, set(program.graph_signature.parameters))
+        parameters = set(program.graph_signature.parameters)
+        self.view = view = ExportView(
+            model, self._plans, parameters, self.backend.has_contrib_norms
+        )
         self.ids = view.ids
         record = CallRecord.of_model(model)
         self.states = len(record.state) if record else 0
@@ -188,25 +193,33 @@ class ProgramSource(Source):
         source.export_ids = dataclasses.replace(source.export_ids, scales=tuple(in_export))
         return source
 
-    def apply(self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value]) -> Lowered:
-        context = self._context
-        program, weight_share = self._lowered(plan, {value.name for value in rounded_weights})
+    def apply(
+        self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value], floors: Mapping[Op, float]
+    ) -> Lowered:
+        context, weights = self._context, {value.name for value in rounded_weights}
+        named = {self.ids[op]: floor for op, floor in floors.items() if op.can_be_half}
+        program, weight_share = self._lowered(plan, weights, named)
         # A real backend may have the kernels that onnxruntime lacks.
         exporter = context.exporter.with_opaque(() if context.options.runner else self._opaque)
-        graph = exporter(program, keeps_names=False).model
+        graph = exporter(program, keeps_names=False, is_lowered=True).model
         record_example_sizes(graph, program)
         share = share_of_work_in_half(graph)
         return Lowered(program, graph, weight_share, 1.0 if share is None else share)
 
     @graph_work()
     def _lowered(
-        self, plan: PrecisionPlan, rounded_weights: Collection[str | None]
+        self,
+        plan: PrecisionPlan,
+        rounded_weights: Collection[str | None],
+        floors: Mapping[OpId, float],
     ) -> tuple[ExportedProgram, float]:
         """Returns the lowered program, and its share of weight bytes in half."""
         (draft, nodes), context = self._fresh_draft(), self._context
         half, interface = context.options.half, context.interface
         halves = {nodes[op]: how for op, how in self._plans.items() if op not in plan.float32}
         reasons = {nodes[op]: why for op, why in plan.float32.items()}
+        masking = {nodes[op]: floor for op, floor in floors.items() if nodes[op] in halves}
+        raise_masks(draft, masking, halves)
         run_in_half(draft, halves, without_a_rule(draft, context.policy) | reasons)
         for scan in plan.compensated_sums:
             compensate_scan(draft, nodes[scan])

@@ -96,11 +96,14 @@ class Source(abc.ABC):
         """Returns the same model with these regions scaled."""
 
     @abc.abstractmethod
-    def apply(self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value]) -> Lowered:
+    def apply(
+        self, plan: PrecisionPlan, rounded_weights: Collection[ir.Value], floors: Mapping[Op, float]
+    ) -> Lowered:
         """Carries out a plan that names each op singly. Its scales are in the model already.
 
         Args:
             rounded_weights: The weights to store in half even if a float32 op reads them.
+            floors: For each op that applies a mask, what it raises that mask to if it is half.
         """
 
     @abc.abstractmethod

@@ -29,14 +29,18 @@ class ExportView(GraphView):
     """
 
     def __init__(
-        self, model: ir.Model, plans: Mapping[OpId, Plan], parameters: Collection[str]
+        self,
+        model: ir.Model,
+        plans: Mapping[OpId, Plan],
+        parameters: Collection[str],
+        has_contrib_norms: bool = False,
     ) -> None:
         nodes = (node for node in model.graph.all_nodes() if not is_op(node, "Constant"))
         self._ids = {node: name for node in nodes if (name := tagged_id(node.metadata_props))}
         self._plans, self._parameters = plans, parameters
         self._carry_data = _carrying_data(self._ids)
         self._with_data = {self._ids[node] for node in self._carry_data}
-        super().__init__(model)
+        super().__init__(model, has_contrib_norms)
         self.ids = {op: self._ids[node] for op, node in self.nodes.items() if node in self._ids}
 
     def _kind_of_weight(self, weight: ir.Value) -> Kind:

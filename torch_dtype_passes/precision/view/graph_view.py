@@ -11,7 +11,9 @@ from ...onnx.graph.nodes import (
     DataType,
     bodies,
     constant_of,
+    integers_in,
     is_op,
+    number_in,
     operand,
     opset_of,
     values_read,
@@ -22,6 +24,7 @@ from .formulas import feeds_a_softmax
 from .kinds import Holds, Kind, Role
 from .onnx_kinds import OVERFLOW_INSIDE, POWERS, kind_of, name_in_table, role_of
 from .ops import Op, Size, View, count_of
+from .units import find_units
 
 _KEEP_THEIR_DTYPE = Kind.SIZE | Kind.CAST | Kind.CONTROL | Kind.RANGE | Kind.FILL
 _SIZED_BY_VALUES = "NonZero Compress Unique NonMaxSuppression Range".split()
@@ -37,7 +40,7 @@ class GraphView(View):
         half_operands: For each candidate's node, the positions of the operands that would be half.
     """
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, has_contrib_norms: bool = False) -> None:
         self.op_at: dict[ir.Value, Op] = {}
         self.nodes: dict[Op, ir.Node] = {}
         self.half_operands: dict[ir.Node, list[int]] = {}
@@ -53,6 +56,7 @@ class GraphView(View):
             v.shape is not None and v.shape.is_static() for v in model.graph.inputs
         )
         super().__init__(self._read(model.graph))
+        self.units += find_units(self.nodes, self.op_at, self._opset, has_contrib_norms)
         self.take_sizes({})
 
     def half_results(self, node: ir.Node) -> list[ir.Value]:
@@ -142,11 +146,8 @@ class GraphView(View):
 
         A small integer list, such as a shape or axes, gives NaN.
         """
-        tensor = constant_of(value)
-        if tensor is None or tensor.dtype == DataType.STRING:
-            return None
-        if tensor.size == 1:
-            return float(tensor.numpy().item())
+        if (tensor := constant_of(value)) is None or tensor.size == 1:
+            return number_in(value)
         return math.nan if tensor.dtype == DataType.INT64 and tensor.size <= 16 else None
 
     def _shape_of(self, value: ir.Value) -> tuple[Size, ...]:
@@ -181,12 +182,7 @@ class GraphView(View):
         if is_op(node, "TopK", "ArgMax", "ArgMin"):
             axes = [node.attributes.get_int("axis", -is_op(node, "TopK"))]
         elif len(node.inputs) > 1 and node.inputs[1] is not None:
-            listed = node.inputs[1]
-            while (source := listed.producer()) and is_op(source, "Cast", "Reshape", "Unsqueeze"):
-                listed = operand(source)
-            given = constant_of(listed)
-            is_known = given is not None and given.dtype.is_integer()
-            axes = given.numpy().ravel().tolist() if is_known else []
+            axes = integers_in(node.inputs[1]) or []
         else:
             axes = list(node.attributes.get_ints("axes", []))
         return [shape[axis] for axis in axes or range(len(shape))] if shape else []

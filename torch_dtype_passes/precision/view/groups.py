@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from ...formats.plan import OpId
 from .kinds import Kind, Role
-from .ops import Op, View, reachable
+from .ops import Op, Unit, View, reachable
 
 
 class GroupedView(View):
@@ -30,6 +30,9 @@ class GroupedView(View):
             group.operands = {Role.DATA: [other for other in read if other is not group]}
         self.self_masking = {op for ops in self.members.values() for op in _mask_path(ops)}
         super().__init__(list(self.members))
+        for unit in view.units:
+            groups = dict.fromkeys(self.group_of[op] for op in unit.ops if op.can_be_half)
+            self.units += [Unit(unit.name, list(groups))] if len(groups) > 1 else []
 
     def candidates_in(self, groups: Collection[Op]) -> set[Op]:
         return {op for group in groups for op in self.members[group] if op.can_be_half}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...origin import Origin
@@ -110,11 +110,33 @@ class Op:
         return self.kind in Kind.CONTRACTION and is_learned
 
 
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """Ops that a backend fuses into one kernel, unless a cast lies between them.
+
+    Attributes:
+        name: ``attention``, ``GELU``, ``rotary embedding`` or ``RMS norm``.
+        hidden: Those of its ops that the graph will not hold, since it gets one op for the unit.
+    """
+
+    name: str
+    ops: Sequence[Op]
+    hidden: Sequence[Op] = ()
+
+    @property
+    def has_layer(self) -> bool:
+        return any(op.is_layer for op in self.ops)
+
+    def is_broken(self, lowered: Collection[Op]) -> bool:
+        return len({op in lowered for op in self.ops if op.can_be_half}) > 1
+
+
 class View:
     """The ops of a graph in order, and after them those of its subgraphs."""
 
     def __init__(self, main: list[Op]) -> None:
         self.main, self.ops = main, list(main)
+        self.units: list[Unit] = []
         for op in self.ops:  # The list grows as subgraphs are found.
             self.ops += (inner for body in op.bodies for inner in body)
             _respell(op)

@@ -41,6 +41,7 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
 class OnnxruntimeCuda(Backend):
     name = "onnxruntime-cuda"
     workarounds = Portable.workarounds
+    has_contrib_norms = True  # Its ReduceMean sums in half, so a written-out norm needs float32.
     falls_back_on = TabulatedOnnxruntimeCpu
     lacks_domains = TabulatedOnnxruntimeCpu.lacks_domains
 

@@ -6,8 +6,8 @@ import math
 import onnx_ir as ir
 
 from ...onnx.graph.builder import Builder, apply_rewrite
-from ...onnx.graph.nodes import DataType, constant_of, is_op, operand
-from ..portable.fusion_guards import keep_apart, made_by
+from ...onnx.graph.nodes import DataType, constant_of, is_op, made_by, operand
+from ..portable.fusion_guards import keep_apart
 
 
 def _weight_sizes(conv: ir.Node) -> tuple[int, ...]:

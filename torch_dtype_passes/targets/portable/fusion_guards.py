@@ -4,19 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ...onnx.graph.builder import Builder, apply_rewrite
-from ...onnx.graph.nodes import READS_SHAPE, DataType, constant_of, is_op, operand, values_read
+from ...onnx.graph.nodes import (
+    READS_SHAPE,
+    DataType,
+    constant_of,
+    is_op,
+    made_by,
+    operand,
+    values_read,
+)
 
 
 def _rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
-
-
-def made_by(value: ir.Value, op_type: str) -> ir.Node | None:
-    """Returns the value's producer behind any casts, if it is that op."""
-    producer = value.producer()
-    if producer and is_op(producer, "Cast", "Identity"):
-        return made_by(operand(producer), op_type)
-    return producer if is_op(producer, op_type) else None
 
 
 def keep_apart(node: ir.Node, index: int) -> None:

@@ -1,0 +1,21 @@
+"""Writes a GELU that is spelled out as the one op, from opset 20.
+
+In half, the op has no ``x ** 3`` that could overflow.
+"""
+
+import onnx_ir as ir
+
+from ..graph.builder import Builder, replace_pattern
+from ..graph.nodes import opset_of
+from ..graph.patterns import GELU_OPSET, gelu_at
+
+
+class FuseGelu(ir.passes.InPlacePass):
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = False
+        for last in list(model.graph.all_nodes()) if opset_of(model) >= GELU_OPSET else ():
+            if (gelu := gelu_at(last)) and len({n.outputs[0].dtype for n in gelu.nodes}) == 1:
+                op = Builder(last, gelu.x.dtype)
+                replace_pattern(last, op("Gelu", gelu.x, approximate=gelu.approximate), "model")
+                modified = True
+        return ir.passes.PassResult(model, modified)

@@ -1,0 +1,72 @@
+"""Writes a norm that is spelled out as the one op, which keeps its statistics in float32.
+
+    y = w * Cast(x32 / Sqrt(ReduceMean(x32 ** 2) + eps))    ->      y = RMSNormalization(x, w)
+
+It runs in half if its input and its result both are, and otherwise in float32.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.builder import Builder, replace_pattern
+from ..graph.nodes import (
+    ONNX_HALVES,
+    DataType,
+    cast_before,
+    constant_of,
+    insert_before,
+    is_op,
+    new_node,
+    operand,
+    opset_of,
+)
+from ..graph.patterns import Norm, cast_reason_in, norm_at, norm_op
+
+
+class FuseNorms(ir.passes.InPlacePass):
+    def __init__(self, has_contrib_norms: bool = False) -> None:
+        super().__init__()
+        self._has_contrib_norms = has_contrib_norms
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        modified = False
+        for node in list(model.graph.all_nodes()):
+            if node.graph is None or not (norm := norm_at(node)) or not _fits_the_op(norm):
+                continue
+            if op_type := norm_op(norm.is_centred, opset_of(model), self._has_contrib_norms):
+                _fuse(norm, op_type)
+                modified = True
+        return ir.passes.PassResult(model, modified)
+
+
+def _fits_the_op(norm: Norm) -> bool:
+    """The op needs a scale, and would round float64 statistics to float32."""
+    has_a_width = norm.scale or (norm.x.shape and isinstance(norm.x.shape[-1], int))
+    dtypes = {norm.x.dtype, *(node.outputs[0].dtype for node in norm.nodes)}
+    return bool(has_a_width) and dtypes <= {*ONNX_HALVES, DataType.FLOAT}
+
+
+def _fuse(norm: Norm, op_type: str) -> None:
+    last, x = norm.nodes[-1], _before_widening(norm.x)
+    dtype = x.dtype if x.dtype == last.outputs[0].dtype else DataType.FLOAT
+    assert dtype is not None
+    op, reason = Builder(last, dtype), cast_reason_in(norm.nodes)
+
+    def in_dtype(value: ir.Value) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        if (stored := constant_of(value)) is not None:
+            return op.constant(stored.numpy())
+        return cast_before(last, value, dtype, reason)
+
+    vectors = [in_dtype(vector) for vector in (norm.scale, norm.bias) if vector]
+    vectors = vectors or [op.constant(np.ones(norm.x.shape[-1]))]  # type: ignore[index]
+    x = in_dtype(norm.x if norm.x.dtype == dtype else x)
+    whole = new_node(op_type, [x, *vectors], last, dtype, axis=-1, epsilon=norm.epsilon)
+    replace_pattern(last, insert_before(last, whole), reason)
+
+
+def _before_widening(x: ir.Value) -> ir.Value:
+    cast = x.producer()
+    is_widened = cast and is_op(cast, "Cast") and operand(cast).dtype in ONNX_HALVES
+    return operand(cast) if cast and is_widened and x.dtype == DataType.FLOAT else x

@@ -1,0 +1,33 @@
+"""Finds the units of an ONNX graph: what a backend fuses if no cast lies inside."""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from ...onnx.graph.patterns import GELU_OPSET, gelu_at, norm_at, norm_op, rotary_at
+from .attention import attention_unit
+from .ops import Op, Unit
+
+
+def find_units(
+    nodes: Mapping[Op, ir.Node], op_at: Mapping[ir.Value, Op], opset: int, has_contrib_norms: bool
+) -> Iterator[Unit]:
+    def ops(parts: list[ir.Node]) -> list[Op]:
+        return [op_at[node.outputs[0]] for node in parts]
+
+    stays_in_pieces = norm_op(False, opset, has_contrib_norms) is None
+    for op, node in nodes.items():
+        if unit := attention_unit(op):
+            yield unit
+        elif gelu := gelu_at(node):
+            yield Unit("GELU", ops(gelu.nodes), ops(gelu.inner) if opset >= GELU_OPSET else ())
+        elif rotary := rotary_at(node):
+            yield Unit("rotary embedding", ops(rotary.nodes))
+        # Optimizers know a layer norm with casts around its statistics, but no such RMS norm.
+        elif stays_in_pieces and (norm := norm_at(node)) and not norm.is_centred:
+            yield Unit("RMS norm", [*_residual_sum(op_at[norm.x]), *ops(norm.nodes)])
+
+
+def _residual_sum(op: Op) -> list[Op]:
+    """Returns the op if it adds two activations, since the fused norm takes that sum in."""
+    return [op] if op.name == "Add" and len(op.data) == 2 and not op.weights else []
