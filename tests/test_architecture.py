@@ -24,6 +24,7 @@ LAYERS = [
     ["runtime", "exporter"],
     ["samples", "reports"],
     ["comparison"],
+    ["fusion"],
     ["precision", "verification"],
     ["api"],
     ["cli __main__ __init__"],

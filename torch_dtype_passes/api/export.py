@@ -19,6 +19,8 @@ from ..exporter.capture.program import capture
 from ..exporter.exporter import Exporter
 from ..exporter.pipeline import legalized_copy
 from ..exporter.records import lowering_record_of, record_example_sizes
+from ..fusion.exports import fused_export
+from ..fusion.fuse import require_fusing_target
 from ..fx.autocast import note_current_state
 from ..fx.nodes import require_distinct_inputs
 from ..onnx.files.load import AnyModel, as_model
@@ -50,6 +52,7 @@ def export(
     rules: Mapping[OpOverload, Rule] | None = None,
     decompositions: Mapping[OpOverload, Callable[..., Any]] | None = None,
     readable_names: bool | None = None,
+    fuse: bool | None = None,
     kwargs: dict[str, Any] | None = None,
     verbose: bool | None = None,
     input_names: Sequence[str] | None = None,
@@ -83,6 +86,8 @@ def export(
         readable_names: Whether inputs and outputs are named by their place in the call and the
             result, such as ``past_key_values.0.key`` and ``logits``. By default, only if the model
             takes or returns a KV cache.
+        fuse: Whether to write onnxruntime's fused kernels, where the target has them and they keep
+            the answer on the example. By default, only if the program was lowered with it.
 
     The other arguments are those of ``torch.onnx.export``. Progress is printed only if ``verbose``.
 
@@ -96,6 +101,11 @@ def export(
     exporter = Exporter(
         target, opset_version, opmath, rules, decompositions, custom_translation_table
     )
+    record = lowering_record_of(model) if isinstance(model, ExportedProgram) else None
+    if fuse is None:
+        fuse = bool(record and record.fused and record.target == exporter.target.base)
+    if fuse:
+        require_fusing_target(exporter.target)
     if isinstance(f, str | os.PathLike):
         require_writable(f)
 
@@ -107,7 +117,7 @@ def export(
         is_readable = False
         if isinstance(model, ExportedProgram):
             require_distinct_inputs(model)
-            is_readable = bool((record := lowering_record_of(model)) and record.readable_names)
+            is_readable = bool(record and record.readable_names)
         else:
             assert isinstance(model, torch.nn.Module)
             call = call.completed(model, dynamic_axes)
@@ -125,6 +135,9 @@ def export(
         diagnostics.captured(model, dump_exported_program)
         names_all = len(call.output_names or ()) >= len(model.graph_signature.user_outputs)
         program = exporter(model, optimize=optimize, keeps_names=not names_all)
+        if fuse:
+            example = _example_for(args, kwargs) if model is given else None
+            program.model = fused_export(program.model, model, example, exporter.target)
         call.name_interface(program, model)
         MakeNamesUnique()(program.model)
         record_example_sizes(program.model, model)
@@ -141,6 +154,11 @@ def export(
     log_long_half_sums(program.model, backend_for(exporter.target, opset_of(program.model)))
     exporter.policy.selection.warn_about_unmatched()
     return program
+
+
+def _example_for(args: Any, kwargs: dict[str, Any] | None) -> Any:
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    return (args, kwargs or {}) if args or kwargs else None
 
 
 def default_target_of(program: ExportedProgram) -> str:

@@ -149,12 +149,21 @@ def _add_lower(lower: argparse.ArgumentParser) -> None:
     )
     _add_axes(inputs)
     _add_lowering(lower, "--keep-node")
+    lower.add_argument("--opset", type=int, help="raise it first, for whole norms from 17")
+    _add_fuse(lower)
+
+
+def _add_fuse(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--fuse", action="store_true", default=None, help="write onnxruntime's fused kernels"
+    )
 
 
 def _add_export(export: argparse.ArgumentParser) -> None:
     export.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
     export.add_argument("--opset", type=int, help="default: the exporter's")
     _add_output(export)
+    _add_fuse(export)
     export.add_argument("--output-names", nargs="+", metavar="NAME", help="in the outputs' order")
     export.add_argument(
         "--readable-names",

@@ -54,6 +54,7 @@ def run_export(options: Namespace) -> int:
         opset_version=options.opset,
         output_names=options.output_names,
         readable_names=options.readable_names,
+        fuse=options.fuse,
     )
     progress.step("Saving")
     return _write(onnx_program, options, options.external_data)
@@ -86,7 +87,8 @@ def _lowering_arguments(options: Namespace) -> dict[str, Any]:
     """Returns the arguments of `lower_precision` that a program and a file share."""
     names = "tolerance", "rescale", "runner", "plan", "metric"
     lower_io = options.lower_io or options.lower_io_name or options.lower_io
-    return {name: getattr(options, name) for name in names} | {"lower_io": lower_io}
+    others = {"lower_io": lower_io, "opset_version": options.opset, "fuse": bool(options.fuse)}
+    return {name: getattr(options, name) for name in names} | others
 
 
 def run_legalize(options: Namespace) -> int:
@@ -205,6 +207,5 @@ def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> Ex
         calls,
         keep_float32=Opmath([*map(_op, options.keep_op)], options.keep_module),
         target=target,
-        opset_version=options.opset,
         **_lowering_arguments(options),
     )

@@ -33,6 +33,8 @@ class Casts:
         return sum(op.elements for op in self.view.ops if self.is_needed_for(op))
 
     def widen_if_cheaper(self, group: Collection[Op]) -> None:
+        if any(op.scales_a_norm_of in self.lowered for op in group):
+            return  # The casts in front of it go when the norm becomes one op.
         operands = [value for op in group for value in op.inputs]
         values = {*operands, *group}
         before = sum(map(self.is_needed_for, values))

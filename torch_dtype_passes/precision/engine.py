@@ -127,7 +127,8 @@ class Engine:
             runner=name_of_runner(options.runner),
             runner_error=attempt.check.runner_error,
             runner_on_cpu=ops_left_to_the_cpu(options.runner),
-            target=options.target.base if is_bound else None,
+            target=options.target.base if is_bound or options.fuse else None,
+            fused=options.fuse,
             random_inputs=options.has_random_inputs,
         )
         self.source.finish(lowered, record, self.analysis.measurements.shapes)

@@ -12,23 +12,28 @@ import torch
 from torch.export import ExportedProgram
 
 from ..backend_names import DEFAULT_TARGET, target_of_runner
+from ..comparison.file import ModelReference
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..exporter.capture.adapters import as_module
 from ..exporter.exporter import Exporter
 from ..formats.plan import PrecisionPlan
+from ..fusion.fuse import fused, require_fusing_target
 from ..fx.nodes import all_nodes, dtype_of, require_distinct_inputs
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
 from ..onnx.files.weights import require_weights
+from ..onnx.graph.nodes import opset_of
+from ..onnx.passes.convert_opset import with_newer_opset
 from ..reports.explanation import RANDOM_INPUTS
 from ..reports.progress import Progress
 from ..rules.lattice import HALVES, dtype_name
 from ..rules.opmath import Opmath, Selection
 from ..rules.rule import Rule
+from ..runtime.interpreter import run_unchanged
 from ..runtime.real.runner import RunFile, check_runner, started
 from ..samples.arrays import RandomSamples, samples_or_random
 from ..samples.calls import numbered
@@ -68,6 +73,7 @@ def lower_precision(
     progress: bool = True,
     plan: PrecisionPlan | str | os.PathLike[str] | None = None,
     runner: str | RunFile | None = None,
+    fuse: bool = False,
 ) -> Any:
     """Returns a new program that runs as much as it can in half, within a tolerance of float32.
 
@@ -94,6 +100,9 @@ def lower_precision(
             search and checked on the samples. Its tolerance and ``lower_io`` are the defaults.
         runner: A real backend, as in `verify`, on which the tolerance must be met too. If it is a
             target as well, it is the default ``target``.
+        opset_version: As in `export`. An ONNX model is raised to it first, so that it gets that
+            opset's whole ops, such as LayerNormalization from 17.
+        fuse: Whether the graph gets the fused kernels of an onnxruntime target, as in `export`.
 
     The other arguments are those of `export`, with which the result is checked.
 
@@ -114,7 +123,8 @@ def lower_precision(
         "decompositions": decompositions,
         "custom_translation_table": custom_translation_table,
     }
-    if not is_program and (idle := [name for name, value in for_export.items() if value]):
+    idle = [name for name, value in for_export.items() if value and name != "opset_version"]
+    if not is_program and idle:
         raise InputError(
             f"{idle[0]}= is for a PyTorch model. An ONNX model has its ops: leave it out."
         )
@@ -132,12 +142,15 @@ def lower_precision(
             target=as_target(target or target_of_runner(runner) or DEFAULT_TARGET),
             progress=Progress(progress, delay=2.0),
             runner=run_file,
+            fuse=fuse,
             has_random_inputs=not is_program and isinstance(samples, RandomSamples | None),
         )
+        if fuse:
+            require_fusing_target(options.target)
         if isinstance(exported, torch.nn.Module | ExportedProgram):
             source, given = _open_program(exported, samples, dynamic_shapes, for_export, options)
         else:
-            source, given = _open_file(exported, samples, options)
+            source, given = _open_file(exported, samples, opset_version, options)
         if plan is not None:
             require_same_model(source, plan)
         engine = Engine(source, options, folder)
@@ -178,13 +191,24 @@ def _open_program(
 
 
 @graph_work()
-def _open_file(model: AnyModel, samples: Any, options: Options) -> tuple[Source, Samples]:
+def _open_file(
+    model: AnyModel, samples: Any, opset: int | None, options: Options
+) -> tuple[Source, Samples]:
     require_weights(model := as_model(model, "lower_precision"))
     form = float32_form(model)
-    _, given = _at_least_one(samples_or_random(form.model, samples)[0])
+    (what, first), given = _at_least_one(samples_or_random(form.model, samples)[0])
     if options.has_random_inputs:
         warnings.warn(RANDOM_INPUTS, stacklevel=4)
-    return FileSource(form, options), given
+    if opset in (None, opset_of(model)) and not options.fuse:
+        return FileSource(form, options), given
+    original = ModelReference(form)
+    if opset is not None:
+        model = with_newer_opset(model, opset)
+    if options.fuse:
+        options.progress.step("Fusing")
+        original.first_run(feeds := original.read(first, what), run_unchanged, what)
+        model = fused(model, feeds, options.target)
+    return FileSource(float32_form(model), options, original), given
 
 
 def _tolerance(given: float | None, metric: Metric | None, plan: PrecisionPlan | None) -> float:

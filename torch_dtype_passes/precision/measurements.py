@@ -88,9 +88,8 @@ class Measurements:
             self.ranges.note_matmul(op, *map(tensor_view, operands))
         if is_op(node, "Softmax") and self._has_a_fully_masked_row(node, operands[0]):
             self.ranges.fully_masked.add(op)
-        if is_op(node, "Attention"):
-            largest = _largest_score(node, *map(tensor_view, operands[:2]))
-            scores[op] = max(scores.get(op, 0), largest)
+        if node.op_type in ("Attention", "MultiHeadAttention"):
+            scores[op] = max(scores.get(op, 0), _largest_score(node, operands))
         return results
 
     def _has_a_fully_masked_row(self, softmax: ir.Node, scores: np.ndarray) -> bool:
@@ -109,13 +108,20 @@ class Measurements:
             self.shapes[value] = array.shape
 
 
-def _largest_score(node: ir.Node, query: torch.Tensor, key: torch.Tensor) -> float:
-    if query.ndim == 3:
-        counts = (node.attributes[f"{kind}_num_heads"].as_int() for kind in ("q", "kv"))
-        query, key = (
-            x.unflatten(-1, (heads, -1)).transpose(1, 2)
-            for x, heads in zip((query, key), counts, strict=True)
-        )
+def _largest_score(node: ir.Node, operands: list[Any]) -> float:
+    """Takes ONNX's Attention or a contrib one. It leaves out a cache, and a packed operand."""
+    if len(operands) < 2 or operands[1] is None or operands[1].ndim > 4:
+        return 0.0
+    (query, key), get = map(tensor_view, operands[:2]), node.attributes.get_int
+    if node.domain and node.op_type == "Attention":  # It holds the projections too.
+        bias = operands[2] if len(operands) > 2 else None
+        projected = query @ key + (0 if bias is None else tensor_view(bias))
+        sizes = node.attributes.get_ints("qkv_hidden_sizes") or [key.shape[-1] // 3] * 3
+        query, key, _ = projected.split(list(sizes), -1)
+    query, key = (
+        x.unflatten(-1, (get("num_heads") or get(name), -1)).transpose(1, 2) if x.ndim == 3 else x
+        for x, name in ((query, "q_num_heads"), (key, "kv_num_heads"))
+    )
     key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scale = node.attributes.get_float("scale") or query.shape[-1] ** -0.5
     # In blocks of rows, since the kernel never holds all the scores either.

@@ -28,4 +28,5 @@ class Options:
     target: Target
     progress: Progress
     runner: RunFile | None
+    fuse: bool
     has_random_inputs: bool

@@ -25,8 +25,8 @@ def require_same_model(source: Source, plan: PrecisionPlan) -> None:
     if plan.model != source.fingerprint and not _is_for_its_program(source, plan):
         raise InputError(
             "The plan was made for another model: its ops or the shapes of its weights are not "
-            "these. Capture the model as it was for the plan, with the same dynamic shapes, or "
-            "make a new plan by lowering without plan=."
+            "these. Capture the model as it was for the plan, with the same dynamic shapes, "
+            "opset and fuse=, or make a new plan by lowering without plan=."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...formats.keys import GUARD_KEY
 from ..graph.builder import Builder, note_opset
 from ..graph.nodes import READS_SHAPE, DataType, is_op, values_read
 
@@ -77,4 +78,5 @@ def _reshaped(op: Builder, value: ir.Value, condition: ir.Value, name: str) -> i
     sizes = op("Add", op("Shape", value), op("Where", condition, [0] * len(grows), grows))
     result = op("Reshape", value, sizes, to_dtype=value.dtype, **options)
     result.shape, op.emitted[-1].name = shape, name
+    op.emitted[-1].metadata_props[GUARD_KEY] = name
     return result

@@ -37,6 +37,7 @@ from ...onnx.graph.random_numbers import fix_draws, fixed_draws, other_draws
 from ...onnx.optimizer import whole_op_passes
 from ...onnx.passes.check_validity import require_valid
 from ...onnx.pipeline import run_pipeline
+from ...runtime.interpreter import run_unchanged
 from ...runtime.rounding import rounded
 from ...samples.arrays import as_result
 from ...targets.target import backend_for
@@ -51,12 +52,19 @@ from .source import Lowered, Source
 
 
 class FileSource(Source):
-    """Lowers an ONNX model. Its results are ONNXPrograms that are legalized for the target."""
+    """Lowers an ONNX model. Its results are ONNXPrograms that are legalized for the target.
+
+    Args:
+        original: Runs the user's model, if ``form`` is that of a fused or a converted one.
+    """
 
     has_eager = False
 
-    def __init__(self, form: Float32Form, options: Options) -> None:
+    def __init__(
+        self, form: Float32Form, options: Options, original: ModelReference | None = None
+    ) -> None:
         _require_lowerable(model := form.model, options.half)
+        self._original = original
         self.reference, self._options = ModelReference(form), options
         self.backend = backend_for(options.target, opset_of(model))
         self.view = GraphView(model, self.backend.has_contrib_norms)
@@ -85,8 +93,9 @@ class FileSource(Source):
     def case(self, arguments: list[Any], graph: ir.Model) -> ModelCase:
         return ModelCase(0, "a sample", self.reference, arguments)
 
-    def answer(self, arguments: list[Any]) -> None:
-        return None
+    def answer(self, arguments: list[Any]) -> list[Any] | None:
+        original = self._original
+        return original.first_run(arguments, run_unchanged, "a sample") if original else None
 
     def as_result(self, leaves: list[Any]) -> Any:
         return as_result(self.reference.model, leaves)
@@ -108,7 +117,9 @@ class FileSource(Source):
         touched = rescale_model(model, exponents)
         hide_overridable_weights(model)
         halves = {twins[value]: dtype for value, dtype in form.halves.items() if value in twins}
-        source = FileSource(dataclasses.replace(form, model=model, halves=halves), self._options)
+        source = FileSource(
+            dataclasses.replace(form, model=model, halves=halves), self._options, self._original
+        )
         source.scaled = {
             name for op, name in source.ids.items() if source.view.nodes[op] in touched
         }
@@ -204,7 +215,7 @@ def _require_lowerable(model: ir.Model, half: torch.dtype) -> None:
     if half == torch.bfloat16 and opset_of(model) < 13:
         raise InputError(
             f"The model has opset {opset_of(model)}, and bfloat16 needs 13. Lower it to float16, "
-            "or convert it first with onnx.version_converter."
+            "or give opset_version=13 or newer."
         )
     for node in other_draws(model):
         raise DtypeError.at(

@@ -24,6 +24,7 @@ from ...exporter.records import record_example_sizes, store_lowering_record
 from ...formats.keys import OP_ID_KEY
 from ...formats.lowering_record import LoweringRecord
 from ...formats.plan import ExportIds, OpId, PlannedScale, PrecisionPlan
+from ...fusion.exports import fused_export
 from ...fx.interpreter import Execution
 from ...fx.nodes import all_nodes, ancestor_ops, dtype_of, module_stack, op_of
 from ...fx.op_ids import op_ids, tagged_id
@@ -202,6 +203,8 @@ class ProgramSource(Source):
         # A real backend may have the kernels that onnxruntime lacks.
         exporter = context.exporter.with_opaque(() if context.options.runner else self._opaque)
         graph = exporter(program, keeps_names=False, is_lowered=True).model
+        if context.options.fuse:
+            graph = fused_export(graph, program, None, context.options.target)
         record_example_sizes(graph, program)
         share = share_of_work_in_half(graph)
         return Lowered(program, graph, weight_share, 1.0 if share is None else share)

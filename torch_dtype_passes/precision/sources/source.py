@@ -81,7 +81,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def answer(self, arguments: list[Any]) -> list[Any] | None:
-        """Runs the model in eager. Returns None if it has no eager form."""
+        """Runs the user's model. Returns None if the float32 graph is that model."""
 
     @abc.abstractmethod
     def as_result(self, leaves: list[Any]) -> Any:

@@ -28,6 +28,8 @@ class GroupedView(View):
         for group, members in self.members.items():
             read = (self.group_of[given] for op in members for given in op.inputs)
             group.operands = {Role.DATA: [other for other in read if other is not group]}
+            if x := members[-1].scales_a_norm_of:
+                group.scales_a_norm_of = self.group_of[x]
         self.self_masking = {op for ops in self.members.values() for op in _mask_path(ops)}
         super().__init__(list(self.members))
         for unit in view.units:

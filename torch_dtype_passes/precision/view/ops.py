@@ -25,6 +25,7 @@ class Op:
         unsafe: Why its half form needs float32 inside, as in `Rule.hazard`.
         sets_a_length: Whether the values of its operands decide the size of an output.
         completes: The softmax or norm, written out as small ops, of which it is the last.
+        scales_a_norm_of: For the scale and the bias of a norm that will be one op, its input.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Op:
     sets_a_length: bool = False
     bodies: list[list["Op"]] = field(default_factory=list)
     completes: Kind | None = None
+    scales_a_norm_of: "Op | None" = None
     users: list["Op"] = field(default_factory=list)
 
     def __repr__(self) -> str:

@@ -15,7 +15,6 @@ def find_units(
     def ops(parts: list[ir.Node]) -> list[Op]:
         return [op_at[node.outputs[0]] for node in parts]
 
-    stays_in_pieces = norm_op(False, opset, has_contrib_norms) is None
     for op, node in nodes.items():
         if unit := attention_unit(op):
             yield unit
@@ -23,8 +22,11 @@ def find_units(
             yield Unit("GELU", ops(gelu.nodes), ops(gelu.inner) if opset >= GELU_OPSET else ())
         elif rotary := rotary_at(node):
             yield Unit("rotary embedding", ops(rotary.nodes))
-        # Optimizers know a layer norm with casts around its statistics, but no such RMS norm.
-        elif stays_in_pieces and (norm := norm_at(node)) and not norm.is_centred:
+        elif (norm := norm_at(node)) and norm_op(norm.is_centred, opset, has_contrib_norms):
+            for part in ops(norm.nodes[norm.nodes.index(node) + 1 :]):
+                part.scales_a_norm_of = op_at[norm.x]
+        elif norm and not norm.is_centred:
+            # Optimizers know a layer norm with casts around its statistics, but no such RMS norm.
             yield Unit("RMS norm", [*_residual_sum(op_at[norm.x]), *ops(norm.nodes)])
 
 
