@@ -280,7 +280,9 @@ def test_samples_as_users_pass_them(sample):
     [
         ("y = MatMul(x, w)", {"z": X}, {}, r"inputs are \['x'\], but sample 0 has \['z'\]"),
         ("y = MatMul(x, w)", {"x": X[:, :3]}, {}, r"sample 0.*'x' is float32\[N,16\]"),
-        ("y = MatMul(x, w)", X, {"opset_version": 20}, "is for a PyTorch model"),
+        ("y = MatMul(x, w)", X, {"opset_version": 9}, "can only raise"),
+        ("y = MatMul(x, w)", X, {"rules": {"op": "rule"}}, "is for a PyTorch model"),
+        ("y = MatMul(x, w)", X, {"fuse": True}, "ops that only onnxruntime has"),
         ("[root] y = Sqrt(x)", X, {}, "not finite in float32 .* node 'root'"),
         ("[add] y = Add(x, w)", X, {}, "fails on sample 0 at Add .node 'add'"),
         ("y = Bernoulli(x)", X, {}, "other numbers in each run"),

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from random_graphs import WIDTH, graphs
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.onnx.files.load import as_model
+from torch_dtype_passes.onnx.passes.check_validity import require_valid
 
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MARGIN = 3  # The tolerance is promised for the samples only.
@@ -60,7 +62,10 @@ def test_a_lowered_file_loads_and_is_right(model, data):
             event("refused")
             return
         lowered.save(result, external_data=is_external)
-        onnx.checker.check_model(result, full_check=True)
+        if options.get("target") == "onnxruntime-cuda":  # ONNX's checker knows no contrib norm.
+            require_valid(as_model(result, "the test"))
+        else:
+            onnx.checker.check_model(result, full_check=True)
         assert tdp.verify(source, result, samples=calls(0, 32)).ok
 
         graph, session = lowered.model.graph, tdp.Session(result)

@@ -37,7 +37,7 @@ class Analysis:
 
     @functools.cached_property
     def groups(self) -> GroupedView:
-        return GroupedView(self.facts.view, self.source.ids)
+        return GroupedView(self.facts.view, self.source.ids, self.facts.rescaled)
 
     @functools.cached_property
     def applying_masks(self) -> set[Op]:

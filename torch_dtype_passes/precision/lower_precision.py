@@ -150,7 +150,7 @@ def lower_precision(
         if isinstance(exported, torch.nn.Module | ExportedProgram):
             source, given = _open_program(exported, samples, dynamic_shapes, for_export, options)
         else:
-            source, given = _open_file(exported, samples, opset_version, options)
+            source, given = _open_file(exported, samples, options, opset_version)
         if plan is not None:
             require_same_model(source, plan)
         engine = Engine(source, options, folder)
@@ -192,7 +192,7 @@ def _open_program(
 
 @graph_work()
 def _open_file(
-    model: AnyModel, samples: Any, opset: int | None, options: Options
+    model: AnyModel, samples: Any, options: Options, opset: int | None = None
 ) -> tuple[Source, Samples]:
     require_weights(model := as_model(model, "lower_precision"))
     form = float32_form(model)

@@ -28,5 +28,5 @@ class Options:
     target: Target
     progress: Progress
     runner: RunFile | None
-    fuse: bool
     has_random_inputs: bool
+    fuse: bool = False

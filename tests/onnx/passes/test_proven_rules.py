@@ -13,6 +13,12 @@ from hypothesis import strategies as st
 
 from torch_dtype_passes.onnx.graph.nodes import remove_unused_nodes
 from torch_dtype_passes.onnx.passes.fold_batch_norm import FoldBatchNorm
+from torch_dtype_passes.onnx.passes.fuse_gelu import FuseGelu
+from torch_dtype_passes.onnx.passes.fuse_norms import FuseNorms
+from torch_dtype_passes.onnx.passes.fuse_rotary_embeddings import FuseRotaryEmbeddings
+from torch_dtype_passes.onnx.passes.merge_unsqueezes import MergeUnsqueezes
+from torch_dtype_passes.onnx.passes.share_attention_heads import ShareAttentionHeads
+from torch_dtype_passes.onnx.passes.zero_rows_last import ZeroRowsLast
 from torch_dtype_passes.onnx.proven_rules import PROVEN_RULES, apply_rules
 from torch_dtype_passes.targets.onnxruntime_cpu.session import new_session
 
@@ -117,7 +123,7 @@ def transposed(g, x=None):
 
 
 def unsqueezed_twice(g):
-    first, second = ([g.pick(0, 1, 2, -1, -2)] for _ in range(2))
+    first, second = (g.pick([0], [1], [2, 0], [1, 3], [-1], [0, -2]) for _ in range(2))
     return g("Unsqueeze", g("Unsqueeze", g.input(g.sizes(2)), first), second)
 
 
@@ -171,33 +177,64 @@ def gemm_with_bias(g):
     )
 
 
-def rms_norm(g):
+def norm(g):
     dtype = g.pick(np.float32, np.float16, np.float64)
     inside = np.float32 if dtype == np.float16 else dtype
-    x = g.input([2, 4], dtype)
+    x = g.input([4, 4], dtype)
     x = g("Cast", x, to=FLOAT) if dtype == np.float16 else x
-    mean = g(
-        "ReduceMean",
-        g("Pow", x, inside(g.pick(2, 2.00001))),
-        [-1],
-        keepdims=1,
-        noop_with_empty_axes=0,
-    )
-    epsilon = np.full(g.pick((), (1, 1, 1)), 1e-3, inside)
-    normal = g("Mul", x, g("Reciprocal", g("Sqrt", g("Add", mean, epsilon))))
+
+    def mean(value):
+        return g("ReduceMean", value, [g.pick(-1, 1, 0)], keepdims=g.pick(1, 1, 0))
+
+    x = g("Sub", x, mean(x)) if g.pick(False, True) else x
+    square = g("Pow", x, inside(g.pick(2, 2.00001))) if g.pick(True, False) else g("Mul", x, x)
+    root = g("Sqrt", g("Add", mean(square), np.full(g.pick((), (1, 1, 1)), 1e-3, inside)))
+    y = g("Mul", x, g("Reciprocal", root)) if g.pick(True, False) else g("Div", x, root)
     is_cast_back = dtype == np.float16 and g.pick(True, False)
-    normal = g("Cast", normal, to=10) if is_cast_back else normal
-    scale = g.values(g.pick([4], [2, 1], [3, 1, 4], []), dtype if is_cast_back else inside)
-    return g("Mul", *[normal, scale][:: g.pick(1, -1)])
+    y = g("Cast", y, to=10) if is_cast_back else y
+    for op_type in g.pick(["Mul"], ["Mul", "Add"], ["Add"], []):
+        vector = g.values(g.pick([4], [4, 1], [3, 1, 4], []), dtype if is_cast_back else inside)
+        y = g(op_type, *[y, vector][:: g.pick(1, -1)])
+    return y
+
+
+def gelu(g):
+    x, number = g.input(g.sizes()), np.float32
+    if g.pick(True, False):
+        squashed = g("Erf", g("Div", x, number(g.pick(2**0.5, 1.41))))
+    else:
+        cube = g("Mul", g("Pow", x, number(g.pick(3, 2))), number(g.pick(0.044715, 0.04)))
+        squashed = g("Tanh", g("Mul", number((2 / np.pi) ** 0.5), g("Add", x, cube)))
+    gate, other = g("Add", squashed, number(g.pick(1, 1, 2))), g.pick(x, x, g("Neg", x))
+    a, b, c = g.draw(st.permutations([gate, other, np.full(g.pick((), (1, 1, 1, 1)), 0.5, "f")]))
+    return g("Mul", g("Mul", a, b), c)
 
 
 def rotary_embedding(g):
     x = g.input([2, 2, 3, 4])
     angles = g.input(g.pick([2, 3, 2], [1, 3, 2], [2, 1, 2]))
-    both = g("Concat", angles, angles, axis=-1)
+    both = g("Concat", angles, g.pick(angles, angles, g("Neg", angles)), axis=-1)
     cos, sin = (g("Unsqueeze", g(name, both), [1]) for name in ("Cos", "Sin"))
-    low, high = g("Slice", x, [0], [2], [3], [1]), g("Slice", x, [2], [4], [3], [1])
+    cut, end = g.pick(2, 2, 1), g.pick(4, 2**63 - 1)
+    low, high = g("Slice", x, [0], [cut], [3], [1]), g("Slice", x, [cut], [end], [-1])
+    low, high = (low, high) if g.pick(True, True, False) else (high, low)
     return g("Add", g("Mul", x, cos), g("Mul", g("Concat", g("Neg", high), low, axis=-1), sin))
+
+
+def repeated_heads(g):
+    def repeated():
+        heads = g("Unsqueeze", g.input([1, 2, 3, 4], may_be_dynamic=False), [g.pick(2, 2, 1)])
+        return g("Reshape", g("Expand", heads, [1, 2, 2, 3, 4]), [1, 4, 3, 4])
+
+    return g("Attention", g.input([1, 4, 2, 4], may_be_dynamic=False), repeated(), repeated())
+
+
+def zeroed_rows(g):
+    heads = g("MatMul", g.input([2, 2, 2, 3]), g.input([2, 2, 3, 2], may_be_dynamic=False))
+    rows = g.input(g.pick([2, 1, 2, 1], [2, 1], [1, 1, 1, 1], [2, 2, 2, 1], [2, 2, 1]))
+    zeroed = g("Where", g("Less", rows, np.float32(0)), np.float32(0), heads)
+    merged = g("Transpose", zeroed, perm=g.pick([0, 2, 1, 3], [0, 1, 3, 2]))
+    return g("Reshape", merged, g.pick([2, 2, 4], [-1, 4], [0, 0, 0, 2], [4, 2, 2]))
 
 
 def normalized_layer(g):
@@ -234,18 +271,15 @@ ATTACKS = {
     "successive_relu_rule": two_relus,
     "no_op_transpose_rule": transposed,
     "transpose_transpose_rule": lambda g: transposed(g, transposed(g)),
-    "unsqueeze_unsqueeze_rule": unsqueezed_twice,
     "no_op_static_scatter_nd_rule": scattered_static,
     "no_op_dynamic_scatter_nd_rule": scattered_dynamic,
     "fuse_pad_into_conv_rule": padded_convolution,
     "remove_optional_bias_from_conv_rule": with_bias("Conv"),
     "remove_optional_bias_from_conv_transpose_rule": with_bias("ConvTranspose"),
     "remove_optional_bias_from_gemm_rule": gemm_with_bias,
-    "rms_normalization_rules": rms_norm,
-    "rotary_embedding_rules": rotary_embedding,
 }
 # These round at other places than the ops that they replace.
-FUSIONS = (rms_norm, rotary_embedding, normalized_layer)
+FUSIONS = (norm, gelu, rotary_embedding, repeated_heads, normalized_layer)
 
 
 def run(model, feeds):
@@ -285,6 +319,22 @@ def attack(build, rewrite):
 @pytest.mark.parametrize("rule", PROVEN_RULES, ids=lambda rule: rule.name)
 def test_a_rule_changes_no_value(rule):
     attack(ATTACKS[rule.name], lambda model: apply_rules(model, [rule]))
+
+
+@pytest.mark.parametrize(
+    ("build", "rewrite"),
+    [
+        (norm, FuseNorms()),
+        (gelu, FuseGelu()),
+        (rotary_embedding, FuseRotaryEmbeddings()),
+        (repeated_heads, ShareAttentionHeads()),
+        (zeroed_rows, ZeroRowsLast()),
+        (unsqueezed_twice, MergeUnsqueezes()),
+    ],
+    ids=lambda given: getattr(given, "__name__", ""),
+)
+def test_our_own_rewrite_changes_no_value(build, rewrite):
+    attack(build, lambda model: rewrite(model).modified)
 
 
 def test_folding_a_batch_norm_changes_no_value():

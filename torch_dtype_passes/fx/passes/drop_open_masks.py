@@ -21,7 +21,8 @@ def drop_open_masks(draft: Draft) -> None:
     for module in () if draft.has_mutation else draft.modules():
         rewriter = Rewriter(draft, module.graph)
         for node in module.graph.find_nodes(op="call_function", target=_ATTENTION):
-            if _is_all_true((arguments := arguments_of(node)).get("attn_mask")):
+            arguments = arguments_of(node)
+            if (mask := arguments.get("attn_mask")) is not None and _is_all_true(mask):
                 rewriter.set_arguments(node, _ATTENTION, arguments | {"attn_mask": None})
 
 

@@ -134,9 +134,16 @@ def _row_mean(value: ir.Value) -> ir.Node | None:
 
 def _square_of(x: ir.Value, value: ir.Value) -> ir.Node | None:
     if (power := _source(value, "Pow")) and _scalar_in(operand(power, 1)) == 2:
-        return power if uncast(operand(power)) is uncast(x) else None
+        return power if _is_same(operand(power), x) else None
     product = _source(value, "Mul")
-    return product if product and set(map(uncast, values_read(product))) == {uncast(x)} else None
+    return product if product and all(_is_same(each, x) for each in values_read(product)) else None
+
+
+def _is_same(a: ir.Value, b: ir.Value) -> bool:
+    """Some models subtract the mean twice: for the variance, and for the result."""
+    if (first := _source(a, "Sub")) and (second := _source(b, "Sub")):
+        return list(map(uncast, values_read(first))) == list(map(uncast, values_read(second)))
+    return uncast(a) is uncast(b)
 
 
 def _completed(x: ir.Value, epsilon: float, nodes: list[ir.Node]) -> Norm:

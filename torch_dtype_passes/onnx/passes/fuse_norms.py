@@ -20,7 +20,7 @@ from ..graph.nodes import (
     operand,
     opset_of,
 )
-from ..graph.patterns import Norm, cast_reason_in, norm_at, norm_op
+from ..graph.patterns import Norm, cast_reason_in, norm_at, norm_op, uncast
 
 
 class FuseNorms(ir.passes.InPlacePass):
@@ -41,9 +41,13 @@ class FuseNorms(ir.passes.InPlacePass):
 
 def _fits_the_op(norm: Norm) -> bool:
     """The op needs a scale, and would round float64 statistics to float32."""
-    has_a_width = norm.scale or (norm.x.shape and isinstance(norm.x.shape[-1], int))
     dtypes = {norm.x.dtype, *(node.outputs[0].dtype for node in norm.nodes)}
-    return bool(has_a_width) and dtypes <= {*ONNX_HALVES, DataType.FLOAT}
+    return bool(_width(norm)) and dtypes <= {*ONNX_HALVES, DataType.FLOAT}
+
+
+def _width(norm: Norm) -> int | None:
+    shape = uncast(norm.scale or norm.x).shape
+    return width if shape and isinstance(width := shape[-1], int) else None
 
 
 def _fuse(norm: Norm, op_type: str) -> None:
@@ -59,8 +63,10 @@ def _fuse(norm: Norm, op_type: str) -> None:
             return op.constant(stored.numpy())
         return cast_before(last, value, dtype, reason)
 
-    vectors = [in_dtype(vector) for vector in (norm.scale, norm.bias) if vector]
-    vectors = vectors or [op.constant(np.ones(norm.x.shape[-1]))]  # type: ignore[index]
+    width = _width(norm) or 0
+    vectors = [in_dtype(norm.scale) if norm.scale else op.constant(np.ones(width))]
+    if norm.is_centred:  # An optimizer crashes on a layer norm that has no bias.
+        vectors.append(in_dtype(norm.bias) if norm.bias else op.constant(np.zeros(width)))
     x = in_dtype(norm.x if norm.x.dtype == dtype else x)
     whole = new_node(op_type, [x, *vectors], last, dtype, axis=-1, epsilon=norm.epsilon)
     replace_pattern(last, insert_before(last, whole), reason)

@@ -36,7 +36,10 @@ def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
 @hazard(rank=11)
 def too_small(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in (op for op in facts.view.candidates if op not in facts.rescaled):
-        if any(0 < size < facts.lowest * HEADROOM for size in map(facts.largest, _values_of(op))):
+        # A product has rounded away more than such a bias adds.
+        adds_a_bias = op.kind is Kind.ADD and any(x.kind is Kind.PRODUCT for x in op.data)
+        values = (value for value in _values_of(op) if not (adds_a_bias and value in op.weights))
+        if any(0 < size < facts.lowest * HEADROOM for size in map(facts.largest, values)):
             yield op, f"values are too small for {facts.name}"
 
 

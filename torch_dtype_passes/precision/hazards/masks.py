@@ -17,12 +17,15 @@ def attention_masks(facts: Facts) -> Iterator[tuple[Op, str]]:
     reached, masked = facts.masks.carriers, set[Op]()
     for op in reversed(facts.view.ops):
         is_needed = any(user in masked or _takes_as_a_mask(user, op) for user in op.users)
-        # A test for fully masked rows must not see -1e9 as -inf either.
         is_sink = op.kind in _SINKS or (op.kind is Kind.COMPARE and is_needed)
         if (is_sink and not reached.isdisjoint(op.data)) or (op in reached and is_needed):
             masked.add(op)
             if op not in facts.masks.applying:
                 yield op, CARRIES_A_MASK
+    # A test for fully masked rows must not see -1e9 as -inf either.
+    for op in (user for mask in masked & reached for user in mask.users):
+        if op.kind is Kind.COMPARE:
+            yield op, CARRIES_A_MASK
 
 
 def _takes_as_a_mask(user: Op, op: Op) -> bool:

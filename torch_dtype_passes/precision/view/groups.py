@@ -18,7 +18,7 @@ class GroupedView(View):
             it narrows that mask safely by itself, so no hazard holds for them.
     """
 
-    def __init__(self, view: View, ids: Mapping[Op, OpId]) -> None:
+    def __init__(self, view: View, ids: Mapping[Op, OpId], rescaled: Collection[Op] = ()) -> None:
         parts: dict[OpId | Op, list[Op]] = {}
         for op in view.ops:
             parts.setdefault(ids.get(op, op), []).append(op)
@@ -33,7 +33,9 @@ class GroupedView(View):
         self.self_masking = {op for ops in self.members.values() for op in _mask_path(ops)}
         super().__init__(list(self.members))
         for unit in view.units:
-            groups = dict.fromkeys(self.group_of[op] for op in unit.ops if op.can_be_half)
+            # A residual stream that was rescaled for half does not follow its float32 norms.
+            ops = unit.ops if unit.residual in rescaled else [unit.residual, *unit.ops]
+            groups = dict.fromkeys(self.group_of[op] for op in ops if op and op.can_be_half)
             self.units += [Unit(unit.name, list(groups))] if len(groups) > 1 else []
 
     def candidates_in(self, groups: Collection[Op]) -> set[Op]:

@@ -119,11 +119,13 @@ class Unit:
     Attributes:
         name: ``attention``, ``GELU``, ``rotary embedding`` or ``RMS norm``.
         hidden: Those of its ops that the graph will not hold, since it gets one op for the unit.
+        residual: The sum in front of a norm, which the kernel can take in too.
     """
 
     name: str
     ops: Sequence[Op]
     hidden: Sequence[Op] = ()
+    residual: Op | None = None
 
     @property
     def has_layer(self) -> bool:

@@ -27,9 +27,8 @@ def find_units(
                 part.scales_a_norm_of = op_at[norm.x]
         elif norm and not norm.is_centred:
             # Optimizers know a layer norm with casts around its statistics, but no such RMS norm.
-            yield Unit("RMS norm", [*_residual_sum(op_at[norm.x]), *ops(norm.nodes)])
+            yield Unit("RMS norm", ops(norm.nodes), residual=_residual_sum(op_at[norm.x]))
 
 
-def _residual_sum(op: Op) -> list[Op]:
-    """Returns the op if it adds two activations, since the fused norm takes that sum in."""
-    return [op] if op.name == "Add" and len(op.data) == 2 and not op.weights else []
+def _residual_sum(op: Op) -> Op | None:
+    return op if op.name == "Add" and len(op.data) == 2 and not op.weights else None
