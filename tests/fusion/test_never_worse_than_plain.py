@@ -56,6 +56,7 @@ def test_an_old_file_gets_whole_ops_at_a_newer_opset(opset, gelus):
     onnx.checker.check_model(lowered.model_proto, full_check=True)
     found = census(lowered.model_proto)
     assert (lowered.model.opset_imports[""], found["norms"], found["gelu"]) == (opset, 5, gelus)
+    assert "Flatten" not in op_types(lowered)
     assert operand_dtypes(lowered, "LayerNormalization") == {"FLOAT16"}
     assert strict_error(lowered.model, FEEDS.values(), want(FEEDS)) < 3e-3
 
