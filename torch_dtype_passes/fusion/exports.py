@@ -10,6 +10,7 @@ from ..compat.tracing_lock import graph_work
 from ..errors import InputError
 from ..exporter.call_record import CallRecord
 from ..exporter.pipeline import target_passes
+from ..onnx.files.weights import require_weights
 from ..onnx.graph.nodes import opset_of
 from ..onnx.passes.check_validity import CheckValidity
 from ..onnx.passes.settle_dtypes import SettleDtypes
@@ -24,6 +25,7 @@ def fused_export(model: ir.Model, program: ExportedProgram, call: Any, target: T
     """``call`` has the arguments on which a fusion is checked. By default, the program's own do."""
     if (call := call or program.example_inputs) is None:
         raise InputError("fuse=True checks each fusion on example inputs. Give them as args.")
+    require_weights(model)
     inputs, record = fed_inputs(model), CallRecord.of_model(model)
     case = Case(
         0, "the example", program, program, read_sample(program, call, "the example"), record

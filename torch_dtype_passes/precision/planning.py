@@ -11,9 +11,8 @@ from ..errors import DtypeError
 from ..rules.lattice import dtype_name
 from .engine import Attempt, Engine
 from .hazards import find_hazards
-from .hazards.masks import CARRIES_A_MASK
 from .hazards.phases import long_running_sums
-from .search import Search
+from .search import FOR_THE_TOLERANCE, Search
 from .sensitivity import SimulatedPredictor
 from .view.ops import Op
 
@@ -53,7 +52,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
             return engine.finish(latest, would_scale)
     if analysis.facts.ranges.fully_masked & analysis.applying_masks:
         # In half such a row attends otherwise, and the samples count that as an error.
-        masking = analysis.by_group((op, CARRIES_A_MASK) for op in analysis.applying_masks)
+        masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
         search = Search(groups, masking | fixed, predictor, options.progress, may_give_up)
     _reach(search, goal, engine)
     while True:

@@ -14,9 +14,21 @@ import onnx_ir as ir
 from numpy.polynomial import Polynomial
 
 from ...formats.keys import REASON_KEY, Reason
-from .nodes import integers_in, is_op, number_in, only_reader, operand, values_read
+from .nodes import (
+    ONNX_HALVES,
+    DataType,
+    constant_of,
+    integers_in,
+    is_op,
+    number_in,
+    only_reader,
+    operand,
+    values_read,
+)
 
 GELU_OPSET = 20
+# The whole ops have float32 constants and statistics, which would not do for float64.
+PATTERN_DTYPES = frozenset({*ONNX_HALVES, DataType.FLOAT})
 _ROOT_OF_TWO_OVER_PI = math.sqrt(2 / math.pi)
 # For the op inside a GELU: Gelu's name for that form, and the op's operand as a polynomial in x.
 _GELUS = {
@@ -76,7 +88,7 @@ def norm_op(is_centred: bool, opset: int, has_contrib_norms: bool) -> str | None
 def uncast(value: ir.Value) -> ir.Value:
     """Returns the float value that this one was cast from, or else itself."""
     while (cast := value.producer()) and is_op(cast, "Cast", "Identity"):
-        if not all(v.dtype and v.dtype.is_floating_point() for v in (value, operand(cast))):
+        if not {value.dtype, operand(cast).dtype} <= PATTERN_DTYPES:
             break
         value = operand(cast)
     return value
@@ -107,7 +119,8 @@ def norm_at(node: ir.Node) -> Norm | None:
 
 def _scalar_in(value: ir.Value) -> float | None:
     """Returns a constant's number, unless its axes could add some to a tensor's."""
-    return number_in(value) if len((value := uncast(value)).shape or ()) < 2 else None
+    tensor = constant_of(value := uncast(value))
+    return number_in(value) if tensor is not None and len(tensor.shape) < 2 else None
 
 
 def _quotients(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Node, list[ir.Node]]]:

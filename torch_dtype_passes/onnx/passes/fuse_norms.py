@@ -8,6 +8,7 @@ It runs in half if its input and its result both are, and otherwise in float32.
 import numpy as np
 import onnx_ir as ir
 
+from ...formats.keys import FLOAT32_KEY
 from ..graph.builder import Builder, replace_pattern
 from ..graph.nodes import (
     ONNX_HALVES,
@@ -20,7 +21,7 @@ from ..graph.nodes import (
     operand,
     opset_of,
 )
-from ..graph.patterns import Norm, cast_reason_in, norm_at, norm_op, uncast
+from ..graph.patterns import PATTERN_DTYPES, Norm, cast_reason_in, norm_at, norm_op, uncast
 
 
 class FuseNorms(ir.passes.InPlacePass):
@@ -40,9 +41,8 @@ class FuseNorms(ir.passes.InPlacePass):
 
 
 def _fits_the_op(norm: Norm) -> bool:
-    """The op needs a scale, and would round float64 statistics to float32."""
     dtypes = {norm.x.dtype, *(node.outputs[0].dtype for node in norm.nodes)}
-    return bool(_width(norm)) and dtypes <= {*ONNX_HALVES, DataType.FLOAT}
+    return bool(_width(norm)) and dtypes <= PATTERN_DTYPES
 
 
 def _width(norm: Norm) -> int | None:
@@ -69,6 +69,10 @@ def _fuse(norm: Norm, op_type: str) -> None:
         vectors.append(in_dtype(norm.bias) if norm.bias else op.constant(np.zeros(width)))
     x = in_dtype(norm.x if norm.x.dtype == dtype else x)
     whole = new_node(op_type, [x, *vectors], last, dtype, axis=-1, epsilon=norm.epsilon)
+    whole.metadata_props.pop(FLOAT32_KEY, None)
+    reasons = (node.metadata_props.get(FLOAT32_KEY) for node in norm.nodes)
+    if dtype == DataType.FLOAT and (why := next(filter(None, reasons), None)):
+        whole.metadata_props[FLOAT32_KEY] = why
     replace_pattern(last, insert_before(last, whole), reason)
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Builder, replace_pattern
 from ..graph.nodes import DataType, constant_of, integers_in, is_op, number_in, operand, opset_of
-from ..graph.patterns import Rotary, rotary_at
+from ..graph.patterns import PATTERN_DTYPES, Rotary, rotary_at
 
 
 class FuseRotaryEmbeddings(ir.passes.InPlacePass):
@@ -31,9 +31,9 @@ class FuseRotaryEmbeddings(ir.passes.InPlacePass):
 def _fits_the_op(rotary: Rotary) -> bool:
     x, joined = rotary.x.shape, rotary.nodes[3]
     dtypes = {rotary.x.dtype, *(node.outputs[0].dtype for node in rotary.nodes)}
-    if not x or len(x) != 4 or x.has_unknown_dim() or len(dtypes) > 1 or DataType.DOUBLE in dtypes:
+    if not x or len(x) != 4 or x.has_unknown_dim() or len(dtypes) > 1:
         return False
-    if not isinstance(depth := x[3], int) or depth % 2 or 0 in list(x):
+    if not isinstance(depth := x[3], int) or depth % 2 or 0 in list(x) or dtypes - PATTERN_DTYPES:
         return False
     halves = [_cut(node, depth) for node in (rotary.low, rotary.high)]
     return (

@@ -8,7 +8,7 @@ from . import hazard
 from .facts import Facts
 
 _SINKS = Kind.SOFTMAX | Kind.LOG_SOFTMAX | Kind.LOG_SUM_EXP | Kind.EXP
-CARRIES_A_MASK = "it carries an attention mask"
+_WHY = "it carries an attention mask"
 
 
 @hazard(rank=20)
@@ -21,11 +21,11 @@ def attention_masks(facts: Facts) -> Iterator[tuple[Op, str]]:
         if (is_sink and not reached.isdisjoint(op.data)) or (op in reached and is_needed):
             masked.add(op)
             if op not in facts.masks.applying:
-                yield op, CARRIES_A_MASK
+                yield op, _WHY
     # A test for fully masked rows must not see -1e9 as -inf either.
     for op in (user for mask in masked & reached for user in mask.users):
         if op.kind is Kind.COMPARE:
-            yield op, CARRIES_A_MASK
+            yield op, _WHY
 
 
 def _takes_as_a_mask(user: Op, op: Op) -> bool:

@@ -67,4 +67,5 @@ def _mask_path(members: list[Op]) -> set[Op]:
 
     path = before([op for op in members if op.kind is Kind.SOFTMAX])
     scores = [op for op in path if op.kind is Kind.PRODUCT]
-    return set(path).difference(before(scores)) if scores else set()
+    tests = (op for op in members if op.kind is Kind.COMPARE)  # They look for empty rows.
+    return set(path).difference(before(scores)).union(tests) if scores else set()
