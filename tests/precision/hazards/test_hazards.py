@@ -84,11 +84,11 @@ def test_an_analysis_keeps_its_own_ops_and_no_others(hazard, function, kept):
 @pytest.mark.parametrize(
     ("function", "kept"),
     [
-        (lambda x, m: (x @ x + m).softmax(-1) @ x, "add softmax | Add Softmax"),
-        (
-            lambda x, m: (x @ x + (m > 0).float() * -1e4).softmax(-1),
-            "mul add softmax | Mul Add Softmax",
-        ),
+        (lambda x, m: (x.tanh() + m).softmax(-1) @ x, "add softmax | Add Softmax"),
+        # Attention applies its mask in half, so only what makes the mask is kept.
+        (lambda x, m: (x @ x + m).softmax(-1) @ x, " | "),
+        (lambda x, m: (x @ x + (m > 0).float() * -1e4).softmax(-1), "mul | Mul"),
+        (lambda x, m: ((x @ x + m) * 2).softmax(-1), "add mul softmax | Add Mul Softmax"),
         (
             lambda x, m: (s := x @ x + m.t(), e := (s - s.amax(-1, True)).exp(), e / e.sum())[2],
             "t add amax sub exp | Transpose Add ReduceMax Sub Exp",
@@ -157,7 +157,7 @@ class With(nn.Module):
     [
         (lambda x: ((e := x.exp()) / e.sum(-1, True)).neg(), "exp sum div | Exp ReduceSum Div"),
         (
-            lambda x: (x * (x * x).mean(-1, True).add(0.1).rsqrt()).neg(),
+            lambda x: (x * (x * x).mean(0, True).add(0.1).rsqrt()).neg(),
             "mul mean add rsqrt mul | Mul ReduceMean Add Sqrt Reciprocal Mul",
         ),
         (
