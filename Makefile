@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-webgpu test-transforms test-versions lint fuzz test-install docs
+.PHONY: demo test test-webgpu test-backends test-transforms test-versions lint fuzz test-install docs
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,9 +32,18 @@ test: $(VENV)/.ready
 		"VK_DRIVER_FILES='$$(ls "$(CURDIR)"/.vulkan/conda/share/vulkan/icd.d/lvp_icd.*.json)'" \
 		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1 LP_NUM_THREADS=1 > $@
 
-test-webgpu: $(VENV)/.ready .vulkan/env
+$(VENV)/.webgpu: $(VENV)/.ready
 	$(BIN)/pip install --quiet --editable ".[webgpu]"
+	touch $@
+
+test-webgpu: $(VENV)/.webgpu .vulkan/env
 	. .vulkan/env && $(PYTEST) tests/runtime/real/test_shaders.py
+
+.backends/ready: | $(VENV)/.ready
+	scripts/set_up_backends.sh "$(abspath $(BIN))/python"
+
+test-backends: $(VENV)/.webgpu .vulkan/env .backends/ready
+	. .vulkan/env && REAL_BACKENDS_ARE_SET_UP=1 $(PYTEST) tests/runtime/real/test_shaders.py tests/real_backends
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

@@ -1,27 +1,28 @@
-"""python -m scripts.webgpu_table, inside `. .vulkan/env`. It takes minutes, and no GPU.
+"""python -m scripts.webgpu_table, after `make test-backends`, inside `. .vulkan/env`.
 
-It reads the provider's kernels, and runs them to find those that are wrong or fail.
+It reads the provider's kernels. Then it runs them, and those of onnxruntime-web's default bundle,
+to find the ones that are wrong or fail on either. That takes minutes, and no GPU.
 """
 
 import contextlib
 import importlib.metadata
 import itertools
+import json
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 import onnxruntime_ep_webgpu as plugin
-from rich.progress import track
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.onnx.graph.contractions import PRODUCTS
 from torch_dtype_passes.runtime.real.process import BackendError, BackendProcess
-from torch_dtype_passes.targets.onnxruntime_webgpu.backend import FORMS, form_of
+from torch_dtype_passes.targets.onnxruntime_webgpu.backend import FORMS
+from torch_dtype_passes.targets.onnxruntime_webgpu.convolutions import state_kernel_shape
 
+from .half_sweep import half_faults
 from .onnxruntime_tables import DOMAINS, as_kernel
-from .shader_cases import CASES
-from .shader_sweep import WEBGPU, on_shaders, samples
+from .real_backends import FOLDER, WEBGPU, Shaders, Web
 from .table_files import write_table
 
 # A float32 example of each form: the shape of x, and a graph from it to y.
@@ -69,32 +70,18 @@ def kernels():
     return [as_kernel(k) for k in registry(plugin.get_ep_name()) if k.domain in DOMAINS]
 
 
-def half_faults(process):
-    """The ops that are wrong where eager is right, and the forms that fail in half."""
-    wrong, failing = set(), set()
-    for case in track(CASES, "Running each op"):
-        for n in case.lengths:
-            proto, expected = case.model(n), list(samples(case, n))
-            errors = on_shaders(process, proto, expected)
-            if errors is None:
-                failing.add(form_of(ir.from_proto(proto).graph[-1]))
-            # The error of a product's long sum is a matter of tolerance, and is foreseen.
-            for error, sample in zip(errors or (), expected, strict=False):
-                is_excused = case.op in PRODUCTS and (error < 0.5 or sample.values != "ordinary")
-                if error > sample.wrong_from and not is_excused:
-                    wrong.add(case.op)
-    return sorted(wrong), sorted(failing)
-
-
 def agrees(process, cpu, shape, nodes):
     text = f"g (float{shape} x) => (y) {CONSTANTS} {{ {nodes} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 19]> {text}')
     feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
     typed = onnx.shape_inference.infer_shapes(model)
+    ir_model = ir.from_proto(typed)
     cpu.open(tdp.legalize(typed, cpu.name).model_proto.SerializeToString())
     (want,) = cpu.run(feeds)
+    for node in (node for node in ir_model.graph if "Conv" in node.op_type):
+        state_kernel_shape(node)
     with contextlib.suppress(BackendError):
-        process.open(model.SerializeToString())
+        process.open(ir.to_proto(ir_model).SerializeToString())
         return np.allclose(process.run(feeds)[0], want, atol=1e-5)
     return False
 
@@ -106,13 +93,20 @@ def split_of(count):
 
 
 def main():
-    with BackendProcess(WEBGPU) as process, BackendProcess("onnxruntime-cpu") as cpu:
-        refused = [form for form in FORMS if not agrees(process, cpu, *EXAMPLES[form])]
-        too_many = next(n for n in itertools.count(2) if not agrees(process, cpu, *split_of(n)))
-        wrong, failing = half_faults(process)
+    with Shaders() as native, Web() as web, BackendProcess("onnxruntime-cpu") as cpu:
+
+        def both_agree(example):
+            return agrees(native, cpu, *example) and agrees(web, cpu, *example)
+
+        refused = [form for form in FORMS if not both_agree(EXAMPLES[form])]
+        too_many = next(n for n in itertools.count(2) if not both_agree(split_of(n)))
+        faults = zip(half_faults(native), half_faults(web), strict=True)
+        wrong, failing = (sorted({*first, *second}) for first, second in faults)
     found = {"wrong_in_half": wrong, "fail_in_half": failing, "refused": refused}
     found["most_split_results"] = too_many - 1
     version = f"onnxruntime-ep-webgpu {importlib.metadata.version('onnxruntime-ep-webgpu')}"
+    package = json.loads((FOLDER / "web/node_modules/onnxruntime-web/package.json").read_bytes())
+    version += f", onnxruntime-web {package['version']}"
     write_table(WEBGPU, version, kernels(), found)
 
 

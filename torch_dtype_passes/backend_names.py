@@ -3,6 +3,7 @@
 TARGETS = (
     "onnx",
     "onnxruntime-cpu",
+    "onnxruntime-arm64",
     "onnxruntime-cuda",
     "onnxruntime-webgpu",
     "tensorrt",

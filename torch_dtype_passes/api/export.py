@@ -78,9 +78,9 @@ def export(
     Args:
         opmath: Which half ops compute in float32: none, all, or those that an `Opmath` selects.
         target: The backend that must run the graph: ``"onnx"``, ``"onnxruntime-cpu"``,
-            ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"``, ``"tensorrt"``, ``"tensorrt-rtx"``
-            or a `Target`. The default is ``"onnx"``, except that a program which was lowered for
-            WebGPU or on a runner keeps its target.
+            ``"onnxruntime-arm64"``, ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"``,
+            ``"tensorrt"``, ``"tensorrt-rtx"`` or a `Target`. The default is ``"onnx"``, except for
+            a program that was lowered for ARM64 or WebGPU, on a runner or with ``fuse``.
         rules: A `Rule` for each custom op that promotes.
         decompositions: A function for each custom op that should be replaced by other ops.
         readable_names: Whether inputs and outputs are named by their place in the call and the

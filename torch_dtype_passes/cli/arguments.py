@@ -233,6 +233,11 @@ def _add_lowering(lowering: Any, *for_nodes: str) -> None:
     lowering.add_argument(
         "--rescale", action="store_true", help="scale what outgrows float16 by a power of two"
     )
+    lowering.add_argument(
+        "--weights-only",
+        action="store_true",
+        help="store the weights in half, and compute in float32",
+    )
     _add_metric(lowering)
     lowering.add_argument("--plan", type=Path, metavar="JSON", help="apply it, with no search")
     lowering.add_argument("--save-plan", type=Path, metavar="JSON", help="write what was decided")

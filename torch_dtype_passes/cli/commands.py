@@ -85,7 +85,7 @@ def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
 
 def _lowering_arguments(options: Namespace) -> dict[str, Any]:
     """Returns the arguments of `lower_precision` that a program and a file share."""
-    names = "tolerance", "rescale", "runner", "plan", "metric"
+    names = "tolerance", "rescale", "runner", "plan", "metric", "weights_only"
     lower_io = options.lower_io or options.lower_io_name or options.lower_io
     others = {"lower_io": lower_io, "opset_version": options.opset, "fuse": bool(options.fuse)}
     return {name: getattr(options, name) for name in names} | others
@@ -195,7 +195,7 @@ def _opmath(options: Namespace) -> bool | Opmath:
 def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> ExportedProgram:
     if not options.lower_precision:
         flags = """samples tolerance keep_op keep_module lower_io lower_io_name rescale runner
-        metric plan save_plan""".split()
+        metric plan save_plan weights_only""".split()
         if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
             raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program

@@ -31,6 +31,8 @@ class LoweringRecord:
         would_scale: The regions that ``rescale=True`` would bring into the dtype's range.
         broken_units: The name and the module of each attention that the tolerance put a cast into,
             so that a backend cannot fuse it.
+        weight_bytes: What the weights take in the ONNX file. A runtime converts those that float32
+            ops read, and then holds ``loaded_weight_bytes``.
         fused: Whether it was checked with ``fuse=True``, which `export` then does by default.
         plan: What was decided. A program that an earlier release lowered has none.
         runner: The real backend that the graph also ran on, with the error ``runner_error``.
@@ -60,6 +62,8 @@ class LoweringRecord:
     readable_names: bool = False
     broken_units: tuple[tuple[str, str], ...] = ()
     fused: bool = False
+    weight_bytes: int | None = None
+    loaded_weight_bytes: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Returns all fields but the plan, which is long and has a format of its own."""

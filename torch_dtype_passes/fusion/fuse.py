@@ -34,8 +34,7 @@ def require_fusing_target(target: Target) -> None:
     if not target.base.startswith("onnxruntime"):
         raise InputError(
             f"fuse=True writes ops that only onnxruntime has, and the target is {target.base!r}. "
-            "Give target='onnxruntime-cuda', 'onnxruntime-cpu' or 'onnxruntime-webgpu', or leave "
-            "fuse= out."
+            "Give one such as target='onnxruntime-cuda', or leave fuse= out."
         )
     require_onnxruntime("fuse=True")
 

@@ -10,9 +10,11 @@ import torch
 from ..formats.lowering_record import LoweringRecord, Scale
 from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from ..metrics.error import as_real, worst_error
+from ..onnx.graph.weight_sizes import weight_bytes
 from ..rules.lattice import dtype_name
 from ..runtime.feeds import checked_feeds, fed_inputs
 from ..runtime.real.runner import name_of_runner, ops_left_to_the_cpu
+from ..targets.onnxruntime_arm64.backend import OnnxruntimeArm64
 from ..targets.onnxruntime_webgpu.backend import OnnxruntimeWebGpu
 from .analysis import Analysis
 from .calibration import Calibration, Sample
@@ -111,7 +113,9 @@ class Engine:
         plan, lowered, options = attempt.plan, attempt.lowered, self.options
         attempt.check.require_loadable()
         # The portable graph would keep ops in half that are wrong on that backend.
-        is_bound = options.runner is not None or isinstance(self.source.backend, OnnxruntimeWebGpu)
+        is_bound = isinstance(self.source.backend, OnnxruntimeWebGpu | OnnxruntimeArm64)
+        is_bound |= options.runner is not None or options.fuse
+        stored, loaded = weight_bytes(lowered.graph)
         record = LoweringRecord(
             plan.dtype,
             plan.tolerance,
@@ -127,8 +131,10 @@ class Engine:
             runner=name_of_runner(options.runner),
             runner_error=attempt.check.runner_error,
             runner_on_cpu=ops_left_to_the_cpu(options.runner),
-            target=options.target.base if is_bound or options.fuse else None,
+            target=options.target.base if is_bound else None,
             fused=options.fuse,
+            weight_bytes=stored,
+            loaded_weight_bytes=loaded,
             random_inputs=options.has_random_inputs,
         )
         self.source.finish(lowered, record, self.analysis.measurements.shapes)

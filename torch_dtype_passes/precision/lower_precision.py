@@ -42,7 +42,7 @@ from ..targets.target import Target, as_target
 from .apply.program_interface import Interface
 from .engine import Engine
 from .options import Options
-from .planning import lower_by_search
+from .planning import lower_by_search, lower_only_the_weights
 from .saved_plans import lower_by_plan, require_same_model
 from .sources.capture import Captured, Samples, captured
 from .sources.file import FileSource
@@ -74,6 +74,7 @@ def lower_precision(
     plan: PrecisionPlan | str | os.PathLike[str] | None = None,
     runner: str | RunFile | None = None,
     fuse: bool = False,
+    weights_only: bool = False,
 ) -> Any:
     """Returns a new program that runs as much as it can in half, within a tolerance of float32.
 
@@ -103,6 +104,7 @@ def lower_precision(
         opset_version: As in `export`. An ONNX model is raised to it first, so that it gets that
             opset's whole ops, such as LayerNormalization from 17.
         fuse: Whether the graph gets the fused kernels of an onnxruntime target, as in `export`.
+        weights_only: Whether only the weights are stored in half, and every op stays in float32.
 
     The other arguments are those of `export`, with which the result is checked.
 
@@ -127,6 +129,11 @@ def lower_precision(
     if not is_program and idle:
         raise InputError(
             f"{idle[0]}= is for a PyTorch model. An ONNX model has its ops: leave it out."
+        )
+    if weights_only and (lower_io or rescale or plan is not None):
+        raise InputError(
+            "weights_only=True runs every op in float32, so lower_io=, rescale= and plan= have no "
+            "part in it. Leave them out. A plan that was made this way applies by itself."
         )
     check_runner(runner)
     require_onnxruntime("lower_precision")
@@ -162,6 +169,8 @@ def lower_precision(
                 "Every output is empty on the samples, so they prove nothing about half. Give "
                 "samples on which the model returns something."
             )
+        if weights_only:
+            return lower_only_the_weights(engine)
         return lower_by_search(engine, rescale) if plan is None else lower_by_plan(engine, plan)
 
 

@@ -33,7 +33,10 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
     fixed = analysis.by_group(find_hazards(analysis.facts)) | pinned
     # A file's right answer is the one that its own float32 sums give.
     sums = {source.ids[op]: None for op in long_running_sums(analysis.facts) if source.has_eager}
-    half_weights = _layers_with_half_weights(engine, pinned, goal)
+    half_weights: set[Op] = set()
+    if source.backend.half_sums and options.half == torch.float16:
+        # Where the target accumulates in half, many layers need float32 but their weights do not.
+        half_weights = _layers_with_half_weights(engine, pinned, _SHARE_OF_WEIGHTS * goal)
     predictor = SimulatedPredictor(analysis, engine.calibration, half_weights=half_weights)
     # Half weights are a gain even if nothing runs in half.
     may_give_up = source.is_repair or bool(half_weights)
@@ -44,7 +47,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         layers = {groups.ids[group] for group in half_weights}
         return engine.attempt(engine.plan_of(source.with_nodeless_ops(kept), sums, layers))
 
-    checked = None
+    latest, checked = None, None
     if not source.backend.half_sums and options.runner is None:
         # Most models need no search, and then the check is the only run in half.
         latest, checked = attempt(), search.lowered
@@ -56,7 +59,8 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         search = Search(groups, masking | fixed, predictor, options.progress, may_give_up)
     _reach(search, goal, engine)
     while True:
-        if search.lowered != checked:
+        if latest is None or search.lowered != checked:
+            latest = None  # Its weights go before the next attempt's are made.
             latest, checked = attempt(), search.lowered
         if latest.error <= options.tolerance:
             return engine.finish(latest, would_scale)
@@ -67,14 +71,20 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
             _reach(search, goal, engine)
 
 
-def _layers_with_half_weights(engine: Engine, pinned: Collection[Op], goal: float) -> set[Op]:
-    """Chooses the layers whose weights are stored in half.
+def lower_only_the_weights(engine: Engine) -> Any:
+    analysis, pins = engine.analysis, engine.pinned()
+    goal, pinned = _AIM * engine.options.tolerance, analysis.groups_named(pins)
+    layers = {analysis.groups.ids[op] for op in _layers_with_half_weights(engine, pinned, goal)}
+    kept = dict.fromkeys(engine.source.candidates, "only the weights were to be lowered") | pins
+    attempt = engine.attempt(engine.plan_of(kept, (), layers))
+    if attempt.error > engine.options.tolerance:
+        raise _failure(attempt.error, engine)
+    return engine.finish(attempt)
 
-    Where the target accumulates in half, many layers need float32 but their weights do not.
-    """
+
+def _layers_with_half_weights(engine: Engine, pinned: Collection[Op], goal: float) -> set[Op]:
+    """Chooses the layers whose weights are stored in half, whatever dtype they run in."""
     analysis, options = engine.analysis, engine.options
-    if not engine.source.backend.half_sums or options.half != torch.float16:
-        return set()
 
     def may_round(group: Op) -> bool:
         tables = (table for op in analysis.groups.members[group] for table in op.learned_tables)
@@ -84,7 +94,6 @@ def _layers_with_half_weights(engine: Engine, pinned: Collection[Op], goal: floa
     others = {group: "" for group in analysis.groups.candidates if not may_round(group)}
     predictor = SimulatedPredictor(analysis, engine.calibration, only_weights=True)
     search = Search(analysis.groups, others, predictor, options.progress, True)
-    goal *= _SHARE_OF_WEIGHTS
     search.reach(goal)
     if search.error > goal:
         return set()

@@ -119,6 +119,8 @@ class Explanation(Report):
             f"On the samples, {error} is {record.error:.2g} for a tolerance of "
             f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
         ]
+        if (stored := record.weight_bytes or 0) < (loaded := record.loaded_weight_bytes or 0):
+            lines.append(f"The weights take {stored:,} bytes, and {loaded:,} once loaded.")
         lines += [RANDOM_INPUTS] * record.random_inputs
         if record.runner is not None:
             on_cpu = left_to_the_cpu(record.runner_on_cpu)

@@ -7,7 +7,15 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..onnx.graph.nodes import TO_ONNX, TO_TORCH, DataType, constant_of, operand, tensor_view
+from ..onnx.graph.nodes import (
+    TO_ONNX,
+    TO_TORCH,
+    DataType,
+    constant_of,
+    is_kernel,
+    operand,
+    tensor_view,
+)
 from ..onnx.legalization.backend import Backend
 from ..onnx.passes.legalize import Legalize
 from ..targets.rounding.steps import FROM_SOFTMAX, is_softmax_result
@@ -56,14 +64,18 @@ class HalfNodes:
     ) -> tuple[StrictRunner, list[int]] | None:
         """Returns a runner and the positions of its feeds, or None if the kernel rounds once."""
         backend = self._backend
-        if node.domain:
+        if not is_kernel(node, node.op_type):
             return None
         inputs = [
             value and self._stand_in(value, f"x{position}", position in halves, operands[position])
             for position, value in enumerate(node.inputs)
         ]
         copy = ir.Node(
-            "", node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
+            node.domain,
+            node.op_type,
+            inputs,
+            node.attributes.values(),
+            num_outputs=len(node.outputs),
         )
         for value, own in zip(copy.outputs, node.outputs, strict=True):
             is_float = own.dtype == DataType.FLOAT
@@ -81,7 +93,7 @@ class HalfNodes:
             copy.outputs,
             nodes=[copy],
             initializers=[value for value in given.values() if value.const_value is not None],
-            opset_imports={"": backend.opset},
+            opset_imports={node.domain: 1, "": backend.opset},
             name=f"from_softmax_{is_softmax_result(operand(node))}",
         )
         model = ir.Model(graph, ir_version=10)

@@ -39,6 +39,7 @@ from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
+from ..targets.onnxruntime_arm64.backend import OnnxruntimeArm64
 from ..targets.onnxruntime_cpu.backend import OnnxruntimeCpu
 from ..targets.onnxruntime_cpu.session import tensor_from_ort, tensor_to_ort, to_ort
 from ..targets.portable.backend import Portable
@@ -183,7 +184,7 @@ def _has_the_cpus_faults(node: ir.Node, target: Backend | None) -> bool:
         return False
     if target.fallback:
         return is_op(node, *Portable.workarounds) or not target.runs_as_it_is(node)
-    return isinstance(target, OnnxruntimeCpu)
+    return isinstance(target, OnnxruntimeCpu | OnnxruntimeArm64)
 
 
 def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:

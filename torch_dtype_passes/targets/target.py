@@ -1,5 +1,6 @@
 """`Target`: how users name or describe a backend."""
 
+import platform
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import torch
 from ..errors import InputError
 from ..onnx.graph.nodes import TO_ONNX
 from ..onnx.legalization.backend import Backend
+from .onnxruntime_arm64.backend import OnnxruntimeArm64
 from .onnxruntime_cpu.backend import OnnxruntimeCpu
 from .onnxruntime_cuda.backend import OnnxruntimeCuda
 from .onnxruntime_webgpu.backend import OnnxruntimeWebGpu
@@ -20,6 +22,7 @@ _BACKENDS = {
     for backend in (
         Portable,
         OnnxruntimeCpu,
+        OnnxruntimeArm64,
         OnnxruntimeCuda,
         OnnxruntimeWebGpu,
         TensorRt,
@@ -33,7 +36,7 @@ class Target:
     """A backend, described by how it differs from a built-in one.
 
     Attributes:
-        base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-cuda"``,
+        base: ``"onnx"``, ``"onnxruntime-cpu"``, ``"onnxruntime-arm64"``, ``"onnxruntime-cuda"``,
             ``"onnxruntime-webgpu"``, ``"tensorrt"`` or ``"tensorrt-rtx"``.
         unsupported_dtypes: Dtypes that the backend stores and casts, but does not compute in.
         op_dtypes: For an ONNX op's name, the only dtypes that the backend runs it in.
@@ -72,7 +75,9 @@ def as_target(target: str | Target) -> Target:
 
 
 def backend_for(target: Target, opset: int) -> Backend:
-    return _BACKENDS[target.base](
+    is_on_arm64 = (platform.system(), platform.machine()) == ("Linux", "aarch64")
+    backend = _BACKENDS[target.base]
+    return (OnnxruntimeArm64 if backend is OnnxruntimeCpu and is_on_arm64 else backend)(
         opset,
         {TO_ONNX[dtype] for dtype in target.unsupported_dtypes},
         {op: {TO_ONNX[dtype] for dtype in dtypes} for op, dtypes in target.op_dtypes.items()},

@@ -49,6 +49,7 @@ from ..runtime.real.runner import (
 from ..runtime.rejection import Rejection, find_broken_fusion, find_rejection
 from ..samples.arrays import samples_or_random
 from ..samples.calls import Call, numbered
+from ..targets.onnxruntime_arm64.backend import OnnxruntimeArm64
 from ..targets.onnxruntime_cpu.backend import OnnxruntimeCpu
 from ..targets.portable.fusion_guards import lacks_a_guard
 from ..targets.target import Target, as_target, backend_for
@@ -107,7 +108,11 @@ def verify(
     )
     require_weights(graph)
     backend = backend_for(target, opset_of(graph)) if target else None
-    if runner is None and isinstance(backend, OnnxruntimeCpu) and lacks_a_guard(graph):
+    if (
+        runner is None
+        and isinstance(backend, OnnxruntimeCpu | OnnxruntimeArm64)
+        and lacks_a_guard(graph)
+    ):
         runner = backend.name  # The simulation fuses nothing, so only a real session can tell.
     with started(runner) as run_file:
         # A runner knows better than a table whether it loads the graph.

@@ -22,8 +22,9 @@ from torch import nn
 from webgpu_forms import END_PADDINGS, MISREAD_CONVOLUTIONS, backward_slice, padded_at_the_end
 
 import torch_dtype_passes as tdp
-from scripts.shader_cases import CASES
-from scripts.shader_sweep import faults_of
+from scripts.half_cases import CASES
+from scripts.half_sweep import faults_of
+from scripts.real_backends import Shaders
 from torch_dtype_passes.cli import main
 from torch_dtype_passes.runtime.real.process import BackendProcess
 
@@ -35,7 +36,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def process():
-    with BackendProcess(WEBGPU) as opened:
+    with Shaders() as opened:
         yield opened
 
 
@@ -122,7 +123,7 @@ def test_the_report_has_both_errors_and_the_ops_on_the_cpu(tmp_path, capsys):
     model = (
         nn.Sequential(nn.Linear(1536, 32), Function(lambda x: x + x.round() * 1e-4)).half().eval()
     )
-    exported = torch.export.export(model, (randn(16, 1536),))
+    exported = torch.export.export(model, (randn(1, 16, 1536),))
     torch.export.save(exported, tmp_path / "m.pt2")
     tdp.export(exported, f=tmp_path / "m.onnx")
     files = [str(tmp_path / name) for name in ("m.pt2", "m.onnx")]

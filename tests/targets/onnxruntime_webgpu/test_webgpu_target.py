@@ -25,7 +25,7 @@ from torch import nn
 from webgpu_forms import END_PADDINGS, MISREAD_CONVOLUTIONS, backward_slice, padded_at_the_end
 
 import torch_dtype_passes as tdp
-from scripts.shader_cases import CASES
+from scripts.half_cases import CASES
 from torch_dtype_passes.backend_names import TARGETS
 from torch_dtype_passes.runtime.strict_runner import StrictRunner
 from torch_dtype_passes.targets import target

@@ -73,6 +73,11 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
+def is_kernel(node: ir.Node, *op_types: str) -> bool:
+    """Like `is_op`, but a contrib op of that name counts too."""
+    return node.domain in ("", "com.microsoft") and node.op_type in op_types
+
+
 def bodies(node: ir.Node) -> list[ir.Graph]:
     """Returns the subgraphs of a control flow node."""
     graphs = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)

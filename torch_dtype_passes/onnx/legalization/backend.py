@@ -46,6 +46,8 @@ class Backend:
     # For a product whose float16 kernel keeps its sum in half: the terms that go into one rounding.
     # "Linear" is a Gemm with a transposed weight.
     half_sums: ClassVar[Mapping[str, int]] = {}
+    # Whether such a sum starts from the bias, and so loses terms that are small beside that.
+    sums_start_at_the_bias: ClassVar[bool] = False
     # For a dtype that it cannot even store: the one that takes its place.
     stand_ins: ClassVar[Mapping[DataType, DataType]] = {}
     # How the names of ONNX's other domains start, where it has none of their ops.

@@ -93,11 +93,20 @@ class BackendProcess(contextlib.AbstractContextManager["BackendProcess"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _command(self) -> tuple[list[str], Mapping[str, str] | None]:
+        """Returns the child's command, and its environment."""
+        command = [sys.executable, str(Path(__file__).with_name("engines.py")), self.name]
+        return command, os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+    def _exchange(self, child: Any, method: str, argument: Any) -> Any:
+        """Returns whether the request worked, and its result or else its error."""
+        pickle.dump((method, argument), child.stdin, pickle.HIGHEST_PROTOCOL)
+        child.stdin.flush()
+        return pickle.load(child.stdout)
+
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        command = [sys.executable, str(Path(__file__).with_name("engines.py")), self.name]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        pipe = subprocess.PIPE
+        (command, environment), pipe = self._command(), subprocess.PIPE
         self._child = self._resources.enter_context(
             subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, env=environment)
         )
@@ -105,11 +114,8 @@ class BackendProcess(contextlib.AbstractContextManager["BackendProcess"]):
 
     def _ask(self, method: str, argument: Any) -> Any:
         child = self._child or self._start()
-        assert child.stdin is not None and child.stdout is not None
         try:
-            pickle.dump((method, argument), child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            worked, answer = pickle.load(child.stdout)
+            worked, answer = self._exchange(child, method, argument)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             code, _ = child.wait(), self._log.seek(0)
             last_words = self._log.read().decode(errors="replace")[-300:]

@@ -5,18 +5,19 @@ from types import MappingProxyType
 import onnx_ir as ir
 
 from ...errors import DtypeError
-from ...onnx.graph.nodes import ONNX_HALVES, DataType
+from ...onnx.graph.nodes import ONNX_HALVES, DataType, is_op
 from ...onnx.graph.signatures import Binding, Signature
-from ...onnx.legalization.backend import Backend
+from ...onnx.legalization.backend import Backend, NarrowKernel
 from ..kernel_table import kernel_table
 from ..portable.backend import Portable
 from . import random_ops, workarounds
+from .half_kernels import GROSSLY_WRONG, half_kernel_on_arm64
 from .probe import has_opset, loads
 from .session import require_onnxruntime
 
 
 def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
-    """Whether a kernel that loads fails once it runs."""
+    """Whether a kernel that loads by itself fails in a real session."""
     match node.op_type if not node.domain else None:
         case "ScatterElements" | "ScatterND":
             reduction = node.attributes.get_string("reduction", "none")
@@ -24,6 +25,8 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
             return orders_bools or (reduction != "none" and binding["T"] in ONNX_HALVES)
         case "Resize":
             return node.attributes.get_string("mode") == "cubic" and binding["T1"].is_integer()
+        case "MaxPool":  # On ARM64 a session swaps it for a kernel that starts at opset 12.
+            return binding["T"] == DataType.FLOAT16 and (node.version or 12) < 12
         case "GRU" | "LSTM":
             return binding["T"] == DataType.DOUBLE
         case "RandomNormalLike" | "RandomUniformLike":
@@ -31,10 +34,10 @@ def _fails_at_run_time(node: ir.Node, binding: Binding) -> bool:
     return False
 
 
-def _is_in_the_table(signature: Signature, binding: Binding) -> bool:
-    # It runs float16 ops with its float32 kernels by itself.
+def _is_in_the_table(name: str, signature: Signature, binding: Binding) -> bool:
+    # Where it has no float16 kernel, it runs the float32 one by itself.
     in_float32 = {n: DataType.FLOAT if d == DataType.FLOAT16 else d for n, d in binding.items()}
-    table = kernel_table(OnnxruntimeCpu.name)
+    table = kernel_table(name)
     return table.has_kernel(signature, binding) or table.has_kernel(signature, in_float32)
 
 
@@ -76,8 +79,11 @@ class OnnxruntimeCpu(Backend):
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
         if signature.is_contrib:  # Many need their operands' shapes, and so cannot be asked alone.
-            return _is_in_the_table(signature, binding)
+            return _is_in_the_table(self.name, signature, binding)
         return not _fails_at_run_time(node, binding) and loads(node, signature, binding, self.opset)
+
+    def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
+        return half_kernel_on_arm64(node) if is_op(node, *GROSSLY_WRONG) else None
 
 
 class TabulatedOnnxruntimeCpu(Backend):
@@ -93,4 +99,6 @@ class TabulatedOnnxruntimeCpu(Backend):
     lacks_domains = OnnxruntimeCpu.lacks_domains
 
     def implements(self, node: ir.Node, signature: Signature, binding: Binding) -> bool:
-        return not _fails_at_run_time(node, binding) and _is_in_the_table(signature, binding)
+        return not _fails_at_run_time(node, binding) and _is_in_the_table(
+            self.name, signature, binding
+        )

@@ -5,13 +5,15 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
-from ...onnx.graph.nodes import DataType, is_op, operand
+from ...onnx.graph.contractions import PRODUCTS
+from ...onnx.graph.nodes import DataType, is_kernel, is_op, operand
 from ...onnx.graph.signatures import Binding, Signature
 from ...onnx.legalization.backend import Backend, NarrowKernel
 from ...onnx.legalization.identities import subtract_the_maximum
 from ..kernel_table import kernel_table
 from ..onnxruntime_cpu.backend import TabulatedOnnxruntimeCpu
 from ..portable.backend import Portable
+from ..rounding.fused_ops import ATTENTIONS
 from . import convolutions, workarounds
 from .shaders import LAST_WHOLE, STEPS
 
@@ -74,9 +76,8 @@ class OnnxruntimeWebGpu(Backend):
             "Where": workarounds.broadcast_in_int32,
         }
     )
-    half_sums = MappingProxyType(
-        {"MatMul": 1, "Gemm": 1, "Linear": 4, "Einsum": 1, "Conv": 1, "ConvTranspose": 1}
-    )
+    # Where the two bundles of onnxruntime-web differ, the worse one counts.
+    half_sums = MappingProxyType(dict.fromkeys((*PRODUCTS, "Linear"), 1))
     falls_back_on = TabulatedOnnxruntimeCpu
     lacks_domains = TabulatedOnnxruntimeCpu.lacks_domains
 
@@ -91,7 +92,10 @@ class OnnxruntimeWebGpu(Backend):
         return not kernel_table(self.name).of(signature)
 
     def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
-        if not is_op(node, *STEPS) or len(node.outputs) > 1:
+        is_attention = is_kernel(node, *ATTENTIONS)
+        if not is_kernel(node, *STEPS) or is_op(node, "Attention"):
+            return None
+        if len(node.outputs) > 1 and not is_attention:
             return None
         if is_op(node, "ReduceLogSumExp") and operand(node).dtype == DataType.FLOAT:
             return NarrowKernel(lambda op, x, *_: op("Log", op.sum_as_the_node(op("Exp", x))))
@@ -101,7 +105,9 @@ class OnnxruntimeWebGpu(Backend):
             return None
         if is_op(node, "InstanceNormalization") and not _rank(node):
             return None
-        is_wrong = node.op_type in kernel_table(self.name).found["wrong_in_half"]
+        # The attention ops share their shaders, and the sweep runs one of them.
+        name = "MultiHeadAttention" if is_attention else node.op_type
+        is_wrong = name in kernel_table(self.name).found["wrong_in_half"]
         return NarrowKernel(STEPS[node.op_type], is_wrong)
 
     def objection(self, node: ir.Node) -> str | None:

@@ -140,7 +140,15 @@ def _with_wider_groups(
     return taken(op(op.node.op_type, x, weight, *biases, **op.options), kept, 1)
 
 
+def state_kernel_shape(conv: ir.Node) -> None:
+    """onnxruntime-web's default bundle does not take it from the weight."""
+    kernel = list(operand(conv, 1).shape or ())[2:]
+    if kernel and all(isinstance(size, int) for size in kernel):
+        conv.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", kernel)  # type: ignore[arg-type]
+
+
 def mend_convolution(conv: ir.Node) -> None:
+    state_kernel_shape(conv)
     if mixes_groups(conv):
         apply_rewrite(conv, functools.partial(_with_wider_groups, _weight_sizes(conv)))
     elif is_op(conv, "Conv"):

@@ -1,4 +1,4 @@
-"""What WebGPU's float16 shaders do inside, step by step. `scripts/shader_sweep.py` checks each.
+"""What WebGPU's float16 shaders do inside, step by step. `scripts/half_sweep.py` checks each.
 
 The formulas of the built-in functions are those by which WGSL defines their accuracy.
 """
@@ -10,50 +10,19 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from ...onnx.graph.nodes import DataType, operand
+from ..rounding.functions import erf_in_steps, exp_in_steps, gelu_in_steps, tanh_in_steps
+from ..rounding.fused_ops import ATTENTIONS, attention_in_steps, quantized_product_in_steps
 from ..rounding.half_accumulator import Order, Sum
-from ..rounding.reductions import divided_by_count, running_sum
+from ..rounding.reductions import average_pool, divided_by_count, running_sum
 from ..rounding.steps import Steps
 
 Value = ir.Value
 _REDUCTION = Order(lanes=64)
-# Abramowitz and Stegun, formula 7.1.26.
-_ERF_SCALE = 0.3275911
-_ERF_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 LAST_WHOLE = 2048  # Up to here float16 has every whole number.
 
 
-def _exp(op: Steps, x: Value) -> Value:
-    """Computes Exp as a power of two, whose exponent is rounded first."""
-    exponent = op.up(op("Mul", x, math.log2(math.e)))
-    return op.down(op.wide("Exp", op.wide("Mul", exponent, math.log(2))))
-
-
-def _tanh(op: Steps, x: Value) -> Value:
-    small = _exp(op, op("Mul", op("Abs", x), -2))
-    return op("Div", op("Mul", op("Sign", x), op("Sub", 1, small)), op("Add", 1, small))
-
-
-def _erf(op: Steps, x: Value) -> Value:
-    t = op("Reciprocal", op("Add", 1, op("Mul", op("Abs", x), _ERF_SCALE)))
-    series = op("Mul", _ERF_SERIES[0], t)
-    for coefficient in _ERF_SERIES[1:]:
-        series = op("Mul", op("Add", series, coefficient), t)
-    tail = op("Mul", series, _exp(op, op("Neg", op("Mul", x, x))))
-    return op("Mul", op("Sign", x), op("Sub", 1, tail))
-
-
-def _gelu(op: Steps, x: Value) -> Value:
-    if op.options.get("approximate") == "tanh":
-        root = math.sqrt(2 / math.pi)
-        slope = op("Add", op("Mul", op("Mul", x, 0.044715 * root), x), root)
-        step = _tanh(op, op("Mul", x, slope))
-    else:
-        step = _erf(op, op("Mul", x, math.sqrt(0.5)))
-    return op("Mul", op("Mul", x, 0.5), op("Add", 1, step))
-
-
 def _hyperbolic(joined_by: str, op: Steps, x: Value) -> Value:
-    sides = (op.show(_exp(op, side)) for side in (x, op("Neg", x)))
+    sides = (op.show(exp_in_steps(op, side)) for side in (x, op("Neg", x)))
     return op("Mul", op(joined_by, *sides), 0.5)
 
 
@@ -62,12 +31,14 @@ def _acosh(op: Steps, x: Value, offset: float = -1) -> Value:
 
 
 def _elu(op: Steps, x: Value) -> Value:
-    below = op("Mul", op("Sub", _exp(op, x), 1), op.options.get("alpha", 1.0))
+    below = op("Mul", op("Sub", exp_in_steps(op, x), 1), op.options.get("alpha", 1.0))
     return op("Where", op("Less", x, 0), below, x)
 
 
 def _softplus(op: Steps, x: Value) -> Value:
-    return op("Add", op("Relu", x), op("Log", op("Add", 1, _exp(op, op("Neg", op("Abs", x))))))
+    return op(
+        "Add", op("Relu", x), op("Log", op("Add", 1, exp_in_steps(op, op("Neg", op("Abs", x)))))
+    )
 
 
 def _reduction(before: str | None, after: str | None, op: Steps, x: Value, *_: Value) -> Value:
@@ -96,22 +67,16 @@ def _axes_from(axis: int, x: Value) -> list[int]:
 def _softmax(op: Steps, x: Value) -> Value:
     axis = op.options.get("axis", -1 if op.opset >= 13 else 1)
     axes = [axis] if op.opset >= 13 else _axes_from(axis, x)
-    powers = _exp(op, op("Sub", x, op.reduce("ReduceMax", x, axes)))
+    powers = exp_in_steps(op, op("Sub", x, op.reduce("ReduceMax", x, axes)))
     total = op.half_sum(powers, Order(64, 4), lambda wide: op.reduce("ReduceSum", wide, axes))
     return op("Div", powers, total)
 
 
 def _average_pool(op: Steps, x: Value) -> Value:
-    wide = op.up(x)
-    means = [op.wide(op.node.op_type, v, **op.options) for v in (wide, op.wide("Mul", wide, wide))]
-    window = math.prod(op.options.get("kernel_shape", [0]))
-    count = op.constant(window, DataType.FLOAT) if window else op.terms_in_each(x, means[0])
-    total, squares = (op.wide("Mul", mean, count) for mean in means)
     # A few large windows are shared out among threads. In doubt, the worse order counts.
-    shape = op.node.outputs[0].shape
+    shape, window = op.node.outputs[0].shape, math.prod(op.options.get("kernel_shape", [0]))
     are_few = shape is not None and shape.is_static() and math.prod(shape.numpy()) < 4096
-    order = Order(lanes=128 if are_few and not 0 < window < 128 else 1)
-    return op("Div", op.in_half(Sum(total, squares, count), order), op.show(op.down(count)))
+    return average_pool(op, x, Order(lanes=128 if are_few and not 0 < window < 128 else 1))
 
 
 def _moments(op: Steps, x: Value, axes: list[int]) -> tuple[Value, Value]:
@@ -155,12 +120,33 @@ def _conv_transpose(op: Steps, *operands: Value | None) -> Value:
     return result
 
 
+def _resize(op: Steps, x: Value, *options: Value | None) -> Value:
+    """Models a shader that holds each position in half, and so reads beside the right one."""
+    result = op("Resize", x, *options, **op.options)
+    before, after = op.whole("Shape", x), op.whole("Shape", result)
+    for axis in (-2, -1) if len(x.shape or "any") > 1 else (-1,):
+        size = op.whole("Gather", after, [axis])
+        scale = op.wide("Div", op.up(size), op.up(op.whole("Gather", before, [axis])))
+        exact = op.wide("Reshape", op.up(op.whole("NonZero", op.wide("Expand", 1, size))), size)
+        source = op.wide("Div", op.wide("Add", exact, 0.5), scale)
+        shift = op.wide("Mul", op.wide("Sub", op.up(op.down(source)), source), scale)
+        held = op.wide("Min", op.wide("Add", exact, shift), op.wide("Sub", op.up(size), 1))
+        low, high = (op.cast(op.wide(name, held), DataType.INT64) for name in ("Floor", "Ceil"))
+        low, high = (op("Gather", result, index, axis=axis) for index in (low, high))
+        share = op.down(op.wide("Sub", held, op.wide("Floor", held)))
+        share = op("Flatten", share, axis=1) if axis == -2 else share
+        result = op("Add", low, op("Mul", op("Sub", high, low), share))
+    return result
+
+
 STEPS: Mapping[str, Callable[..., Value]] = {
-    "Exp": _exp,
-    "Sigmoid": lambda op, x: op("Reciprocal", op("Add", 1, _exp(op, op("Neg", x)))),
-    "Tanh": _tanh,
-    "Erf": _erf,
-    "Gelu": _gelu,
+    "Exp": exp_in_steps,
+    "Sigmoid": lambda op, x: op("Reciprocal", op("Add", 1, exp_in_steps(op, op("Neg", x)))),
+    "Tanh": tanh_in_steps,
+    "Erf": erf_in_steps,
+    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), gelu_in_steps),
+    **dict.fromkeys(ATTENTIONS, functools.partial(attention_in_steps, Order())),
+    "MatMulNBits": functools.partial(quantized_product_in_steps, Order(block=8)),
     "Elu": _elu,
     "Softplus": _softplus,
     "Sinh": functools.partial(_hyperbolic, "Sub"),
@@ -184,4 +170,5 @@ STEPS: Mapping[str, Callable[..., Value]] = {
     "InstanceNormalization": _instance_norm,
     "BatchNormalization": _batch_norm,
     "ConvTranspose": _conv_transpose,
+    "Resize": _resize,
 }

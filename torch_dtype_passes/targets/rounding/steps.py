@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ...onnx.graph.builder import Builder, apply_rewrite, note_opset
 from ...onnx.graph.contractions import PRODUCTS, summed_axes
-from ...onnx.graph.nodes import TO_TORCH, DataType, constant_of, is_op, operand
+from ...onnx.graph.nodes import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
 from ...onnx.graph.proofs import computed_by
 from ...onnx.legalization.backend import Backend
 from .half_accumulator import Order, Sum, kept_in_half
@@ -30,13 +30,13 @@ class Steps(Builder):
 
     def __init__(self, node: ir.Node, model: ir.Model) -> None:
         super().__init__(node)
-        self.model, self.shown = model, list[ir.Value]()
+        self.model, self.shown, self.opset = model, list[ir.Value](), opset_of(model)
         self.wide = functools.partial(self._in, DataType.FLOAT)
         self.whole = functools.partial(self._in, DataType.INT64)
 
     def _in(self, dtype: DataType, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
         builder = Builder(self.node, dtype)
-        builder.emitted = self.emitted
+        builder.emitted, builder.opset = self.emitted, self.opset
         return builder(op_type, *operands, **attributes)
 
     def cast(self, value: ir.Value, dtype: DataType) -> ir.Value:
@@ -158,20 +158,29 @@ def write_out_narrow_kernels(model: ir.Model, backend: Backend) -> bool:
             _write_out(node, kernel.steps, model)
     for node in list(model.graph.all_nodes()):
         if is_op(node, *PRODUCTS) and (block := backend.terms_per_rounding(node)):
-            _write_out(node, functools.partial(_product, Order(block=block)), model)
+            is_seeded = backend.sums_start_at_the_bias and not node.attributes.get_int("transB")
+            _write_out(node, functools.partial(_product, Order(block=block), is_seeded), model)
     return any(STANDS_FOR in node.meta for node in model.graph.all_nodes())
 
 
 def _write_out(node: ir.Node, steps: Callable[..., ir.Value], model: ir.Model) -> None:
     builder = Steps(node, model)
-    *inner, last = apply_rewrite(node, steps, builder)
+    if len(node.outputs) == 1:
+        apply_rewrite(node, steps, builder)
+    else:  # The node stays for its other results, such as a cache.
+        old, new = node.outputs[0], steps(builder, *node.inputs)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name, new.shape, old.name = old.name, old.shape, f"{old.name}_unused"
+    *inner, last = builder.emitted
     for part in inner:
         part.meta[IS_INNER] = not any(part.outputs[0] is value for value in builder.shown)
     for part in (*inner, last):
         part.meta[STANDS_FOR] = node.meta.get(STANDS_FOR, node.op_type)
 
 
-def _product(order: Order, op: Steps, *operands: ir.Value | None) -> ir.Value:
+def _product(
+    order: Order, starts_at_the_bias: bool, op: Steps, *operands: ir.Value | None
+) -> ir.Value:
     node, options = op.node, op.options
     given = [value for value in operands if value is not None]
     factors, bias = (given, []) if is_op(node, "Einsum") else (given[:2], given[2:])
@@ -194,10 +203,14 @@ def _product(order: Order, op: Steps, *operands: ir.Value | None) -> ir.Value:
         mean, mean_square = (op.reduce("ReduceMean", x, [-2]) for x in values)
         agreement = op.wide("Div", op.wide("Mul", mean, mean), op.wide("Add", mean_square, 1e-36))
 
+    bias = [x if is_op(node, "Gemm") else op.by_channel(x, operand(node, 1)) for x in bias]
+    for start in map(op.up, bias if starts_at_the_bias else ()):
+        # Each step then rounds at the bias's size too, as a walk of six times these squares does.
+        offset = op.wide("Relu", op.wide("Mul", start, op.wide("Add", start, total)))
+        squares = op.wide("Add", squares, op.wide("Mul", offset, 6))
     result = op.in_half(Sum(total, squares, terms, most, agreement), order)
     result = result if alpha == 1 else op("Mul", result, alpha)
     for added in bias:
-        added = added if is_op(node, "Gemm") else op.by_channel(added, operand(node, 1))
         result = op("Add", result, added if beta == 1 else op("Mul", added, beta))
     return result
 

@@ -1,4 +1,4 @@
-"""A graph of one node for each op that WebGPU has in half, with eager's form of it."""
+"""A graph of one node for each op that a backend may have in half, with eager's form of it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -51,10 +51,11 @@ class Case:
     opset: int = 19
     before: str = ""
     lengths: tuple = LENGTHS
+    weights: Callable = lambda n: {}
 
     @property
     def op(self):
-        return self.call.replace("<", "(").partition("(")[0]
+        return self.call.replace("<", "(").partition("(")[0].removeprefix("com.microsoft.")
 
     def inputs(self, values, n):
         generator = torch.Generator().manual_seed(n)
@@ -69,15 +70,17 @@ class Case:
     def model(self, n):
         names = zip("abcde", self.shapes.replace("n", str(n)).split(), strict=False)
         inputs = ", ".join(f"float16[{shape}] {name}" for name, shape in names)
+        is_contrib, call = self.call.startswith("com."), self.call.replace("=n,", f"={n},")
         results = "y, z" if self.op in ("Split", "TopK") else "y"
         model = onnx.parser.parse_model(
-            f'<ir_version: 10, opset_import: ["": {self.opset}]> '
-            f"g ({inputs}) => ({results}) {{ {self.before} {results} = {self.call} }}"
+            f'<ir_version: 10, opset_import: ["": {self.opset}, "com.microsoft": 1]> '
+            f"g ({inputs}) => ({'float16[?,?,?] y' if is_contrib else results}) "
+            f"{{ {self.before} {results} = {call} }}"
         )
         read = {name for node in model.graph.node for name in node.input}
         model.graph.initializer.extend(
             onnx.numpy_helper.from_array(np.asarray(array), name)
-            for name, array in CONSTANTS.items()
+            for name, array in (CONSTANTS | self.weights(n)).items()
             if name in read
         )
         return onnx.shape_inference.infer_shapes(model, strict_mode=True)
@@ -102,6 +105,22 @@ def _near_one(x):
 def _rotated(x, cos, sin):
     real, imaginary = x.chunk(2, -1)
     return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
+
+
+def _codes(n):
+    """Four-bit weights for 32 outputs, in blocks of 32."""
+    return np.random.default_rng(n).integers(0, 256, (32, -(-n // 32), 16), np.uint8)
+
+
+def _four_bit_product(x):
+    packed = torch.from_numpy(_codes(n := x.shape[-1]))
+    weight = torch.stack([packed & 15, packed >> 4], -1).flatten(1)[:, :n].to(x.dtype)
+    return x @ ((weight - 8) / 256).T
+
+
+def _attention(v, q, k):
+    heads = (x.unflatten(-1, (2, -1)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
 
 
 def _in_float32(function):
@@ -140,6 +159,10 @@ CASES = [
     Case("Elu(a)", F.elu),
     Case("Gelu(a)", F.gelu, opset=20),
     Case('Gelu<approximate="tanh">(a)', lambda x: F.gelu(x, approximate="tanh"), opset=20),
+    Case("Mish(a)", F.mish),
+    Case("Round(a)", torch.round),
+    Case("Selu(a)", F.selu),
+    Case("Softsign(a)", F.softsign),
     Case("HardSigmoid<alpha=0.16666667>(a)", F.hardsigmoid),
     Case("HardSwish(a)", F.hardswish),
     Case("LeakyRelu(a)", F.leaky_relu),
@@ -168,6 +191,47 @@ CASES = [
     Case("CumSum(a, axis)", lambda x: x.cumsum(-1), "4,n"),
     Case("Softmax(a)", lambda x: x.softmax(-1), lengths=WITH_A_VOCABULARY),
     Case("Softmax<axis=0>(a)", lambda x: x.softmax(0), "n,16"),
+    Case("LogSoftmax(a)", lambda x: x.log_softmax(-1), lengths=WITH_A_VOCABULARY),
+    Case(
+        "Attention(b, c, a)",
+        lambda v, q, k: F.scaled_dot_product_attention(q, k, v),
+        "1,2,n,32 1,2,8,32 1,2,n,32",
+        opset=23,
+    ),
+    Case(
+        "com.microsoft.MultiHeadAttention<num_heads=2>(b, c, a)",
+        _attention,
+        "1,n,64 1,16,64 1,n,64",
+    ),
+    Case(
+        "com.microsoft.MultiHeadAttention<num_heads=2>(b, c, a)", _attention, "1,n,64 1,1,64 1,n,64"
+    ),
+    *(
+        Case(
+            "com.microsoft.MatMulNBits<K=n, N=32, bits=4, block_size=32>(a, packed, scales)",
+            _four_bit_product,
+            f"1,{rows},n",
+            lengths=(64, 4096),
+            weights=lambda n: {
+                "packed": _codes(n),
+                "scales": np.full((32, n // 32), 1 / 256, "f2"),
+            },
+        )
+        for rows in (1, 64)
+    ),
+    Case("com.microsoft.FastGelu(a)", lambda x: F.gelu(x, approximate="tanh"), "1,16,n"),
+    Case("com.microsoft.Gelu(a)", F.gelu, "1,16,n"),
+    Case("com.microsoft.BiasGelu(a, b)", lambda x, bias: F.gelu(x + bias), "1,16,n n"),
+    Case(
+        "com.microsoft.SkipLayerNormalization<epsilon=1e-5>(a, b, c)",
+        lambda x, skip, gain: F.layer_norm(x + skip, gain.shape, gain),
+        "1,16,n 1,16,n n",
+    ),
+    Case(
+        "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>(a, b, c)",
+        lambda x, skip, gain: F.rms_norm(x + skip, gain.shape, gain, 1e-5),
+        "1,16,n 1,16,n n",
+    ),
     Case("ArgMax<axis=-1, keepdims=0>(a)", lambda x: x.argmax(-1)),
     Case("ArgMin<axis=-1, keepdims=0>(a)", lambda x: x.argmin(-1)),
     Case("TopK(a, three)", lambda x: x.topk(3).values),
@@ -206,9 +270,13 @@ CASES = [
     Case("Gemm<transB=1>(a, b, c)", F.linear, "16,n 31,n 31", others=_weight),
     Case('Einsum<equation="ik,jk->ij">(a, b)', F.linear, "16,n 32,n", others=_weight),
     Case('Einsum<equation="ik->i">(a)', lambda x: x.sum(-1), "64,n"),
-    Case("Conv(a, b, c)", F.conv2d, "1,n,5,5 16,n,3,3 16", others=_weight),
-    Case("Conv(a, b, c)", F.conv1d, "1,8,n 16,8,3 16"),
-    Case("Conv<group=8>(a, b)", lambda x, w: F.conv2d(x, w, groups=8), "1,8,9,n 8,1,7,7"),
+    Case("Conv<kernel_shape=[3,3]>(a, b, c)", F.conv2d, "1,n,5,5 16,n,3,3 16", others=_weight),
+    Case("Conv<kernel_shape=[3]>(a, b, c)", F.conv1d, "1,8,n 16,8,3 16"),
+    Case(
+        "Conv<group=8, kernel_shape=[7,7]>(a, b)",
+        lambda x, w: F.conv2d(x, w, groups=8),
+        "1,8,9,n 8,1,7,7",
+    ),
     Case("ConvTranspose(a, b, c)", F.conv_transpose2d, "1,n,4,4 n,8,3,3 8", others=_weight),
     Case(
         "ConvTranspose<strides=[2]>(a, b)",

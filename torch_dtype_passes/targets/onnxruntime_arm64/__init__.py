@@ -1,0 +1,1 @@
+"""onnxruntime's CPU provider on Linux ARM64, which has true float16 kernels."""
