@@ -33,7 +33,8 @@ def by_a_session(proto):
         options.optimized_model_filepath = str(path)
         onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
         optimized = onnx.load(path)
-    for node in [n for n in optimized.graph.node if n.name.startswith("InsertedPrecisionFreeCast")]:
+    casts = (node for node in optimized.graph.node if node.op_type == "Cast")
+    for node in [cast for cast in casts if cast.name.startswith("InsertedPrecisionFreeCast")]:
         optimized.graph.node.remove(node)
     return optimized
 

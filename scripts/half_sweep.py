@@ -22,7 +22,6 @@ from torch_dtype_passes.reports.base import render_tables
 from torch_dtype_passes.runtime.real.process import BackendError
 from torch_dtype_passes.runtime.strict_runner import StrictRunner
 from torch_dtype_passes.targets.kernel_table import kernel_table
-from torch_dtype_passes.targets.onnxruntime_cpu.backend import OnnxruntimeCpu
 from torch_dtype_passes.targets.onnxruntime_webgpu.backend import form_of
 from torch_dtype_passes.targets.target import backend_for
 
@@ -31,7 +30,7 @@ from .real_backends import BACKENDS, WEBGPU, Web
 
 ONE_ROUNDING = 2**-10
 LONG_SUMS = (*PRODUCTS, "MatMulNBits")
-WORSE_ON_THE_WEB = ("Gemm", "MatMulNBits", "MultiHeadAttention", "Resize")
+WORSE_ON_THE_WEB = ("Gemm", "GlobalAveragePool", "MatMulNBits", "MultiHeadAttention", "Resize")
 NEAR_THE_LARGEST = 0.85 * 65504
 
 
@@ -121,17 +120,16 @@ def faults_of(process, case, n, errors):
         process.target == WEBGPU and case.op in WORSE_ON_THE_WEB
     )
     model = real and simulated(proto, expected, process.target)
+    # A product stays in half, and a DFT has no half kernel to blame. Their error must be foreseen.
+    foreseen = None
+    if any(n.op_type in (*LONG_SUMS, "DFT") for n in legal.graph.node):
+        foreseen = model if is_same else simulated(legal, expected, process.target)
     for i, sample in enumerate(expected):
         where = f"length {n}, {sample.values} values"
         errors.append((real[i], model[i], written[i]) if real else (math.nan, math.nan, written[i]))
         if real and not is_foreseen(real[i], model[i], sample, may_be_better):
             yield f"{where}: {real[i]:.2g} on the backend, {model[i]:.2g} in the model"
-        # A product stays in half unless a position is at stake, so its error must be foreseen.
-        excuse = 2 * model[i] if case.op in LONG_SUMS and is_same else 0
-        if (
-            case.op in OnnxruntimeCpu.refinements
-        ):  # It has no half kernel, and its float32 one errs.
-            excuse = 2 * model[i]
+        excuse = 2 * foreseen[i] if foreseen else 0
         if written[i] > max(sample.wrong_from, excuse):
             yield f"{where}: the target's graph is {written[i]:.2g} off"
 

@@ -33,7 +33,8 @@ class Analysis:
         source = self.source
         source.view.take_sizes(self.measurements.shapes)
         scaled = {op for op, name in source.ids.items() if name in source.scaled}
-        return Facts(source.view, self.measurements.ranges, self._half, scaled)
+        block = source.backend.half_sums.get("MatMul") if self._half == torch.float16 else None
+        return Facts(source.view, self.measurements.ranges, self._half, scaled, block)
 
     @functools.cached_property
     def groups(self) -> GroupedView:

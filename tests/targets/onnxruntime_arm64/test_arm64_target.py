@@ -29,3 +29,17 @@ def test_on_an_arm64_machine_the_cpu_target_foresees_its_half_sums(monkeypatch):
         monkeypatch.setattr(platform, "machine", lambda machine=machine: machine)
         lowered = tdp.lower_precision(model, torch.float16, [x], 2e-3, target=CPU)
         assert operand_dtypes(tdp.export(lowered), "MatMul") == {dtype}
+
+
+@pytest.mark.parametrize(("keys", "dtype"), [(256, "FLOAT16"), (1500, "FLOAT")])
+def test_attention_over_many_keys_stays_in_float32_at_any_tolerance(keys, dtype):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x[:4]) @ x.T).softmax(-1) @ x
+
+    x = torch.randn(keys, 8)
+    program = tdp.export(
+        tdp.lower_precision(Attention(8, 8).eval(), torch.float16, [x], 0.5, target=ARM64)
+    )
+    products = [node for node in program.model.graph if node.op_type == "MatMul"]
+    assert products[-1].inputs[0].dtype.name == dtype

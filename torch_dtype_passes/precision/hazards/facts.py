@@ -25,6 +25,7 @@ class Facts:
     ranges: Ranges
     half: torch.dtype
     rescaled: Collection[Op] = ()  # These are small because others beside them were large.
+    terms_per_rounding: int | None = None  # Of a matmul, if the target keeps its sum in half.
 
     def __post_init__(self) -> None:
         self.formulas = mark_formulas(self.view)

@@ -17,8 +17,8 @@ from ..rounding.reductions import average_pool
 from ..rounding.steps import Steps
 
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
-    "AveragePool": lambda op, x: average_pool(op, x, Order()),
-    "GlobalAveragePool": lambda op, x: average_pool(op, x, Order()),
+    "AveragePool": average_pool,
+    "GlobalAveragePool": average_pool,
     "Erf": erf_in_steps,
     "Gelu": gelu_in_steps,
     "FastGelu": gelu_in_steps,

@@ -91,6 +91,11 @@ class OnnxruntimeWebGpu(Backend):
     def lacks(self, signature: Signature) -> bool:
         return not kernel_table(self.name).of(signature)
 
+    def writes_out(self, node: ir.Node, signature: Signature) -> bool:
+        # The default bundle of onnxruntime-web overlooks this attribute.
+        is_by_tanh = is_op(node, "Gelu") and node.attributes.get_string("approximate") == "tanh"
+        return is_by_tanh or super().writes_out(node, signature)
+
     def narrow_kernel_of(self, node: ir.Node) -> NarrowKernel | None:
         is_attention = is_kernel(node, *ATTENTIONS)
         if not is_kernel(node, *STEPS) or is_op(node, "Attention"):
@@ -99,7 +104,8 @@ class OnnxruntimeWebGpu(Backend):
             return None
         if is_op(node, "ReduceLogSumExp") and operand(node).dtype == DataType.FLOAT:
             return NarrowKernel(lambda op, x, *_: op("Log", op.sum_as_the_node(op("Exp", x))))
-        if operand(node).dtype != DataType.FLOAT16 or not self.runs_as_it_is(node):
+        has_shaders = self.runs_as_it_is(node) or is_op(node, "Mish")  # A session inlines that one.
+        if operand(node).dtype != DataType.FLOAT16 or not has_shaders:
             return None
         if is_op(node, "ConvTranspose") and not _has_long_axes(node):
             return None

@@ -4,7 +4,6 @@ The formulas of the built-in functions are those by which WGSL defines their acc
 """
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
@@ -70,13 +69,6 @@ def _softmax(op: Steps, x: Value) -> Value:
     powers = exp_in_steps(op, op("Sub", x, op.reduce("ReduceMax", x, axes)))
     total = op.half_sum(powers, Order(64, 4), lambda wide: op.reduce("ReduceSum", wide, axes))
     return op("Div", powers, total)
-
-
-def _average_pool(op: Steps, x: Value) -> Value:
-    # A few large windows are shared out among threads. In doubt, the worse order counts.
-    shape, window = op.node.outputs[0].shape, math.prod(op.options.get("kernel_shape", [0]))
-    are_few = shape is not None and shape.is_static() and math.prod(shape.numpy()) < 4096
-    return average_pool(op, x, Order(lanes=128 if are_few and not 0 < window < 128 else 1))
 
 
 def _moments(op: Steps, x: Value, axes: list[int]) -> tuple[Value, Value]:
@@ -149,6 +141,7 @@ STEPS: Mapping[str, Callable[..., Value]] = {
     "MatMulNBits": functools.partial(quantized_product_in_steps, Order(block=8)),
     "Elu": _elu,
     "Softplus": _softplus,
+    "Mish": lambda op, x: op("Mul", x, tanh_in_steps(op, _softplus(op, x))),
     "Sinh": functools.partial(_hyperbolic, "Sub"),
     "Cosh": functools.partial(_hyperbolic, "Add"),
     "Asinh": lambda op, x: op("Mul", op("Sign", x), _acosh(op, op("Abs", x), 1)),
@@ -164,8 +157,8 @@ STEPS: Mapping[str, Callable[..., Value]] = {
     "ReduceProd": _product,
     "CumSum": running_sum,
     "Softmax": _softmax,
-    "AveragePool": _average_pool,
-    "GlobalAveragePool": _average_pool,
+    "AveragePool": average_pool,
+    "GlobalAveragePool": average_pool,
     "LayerNormalization": _layer_norm,
     "InstanceNormalization": _instance_norm,
     "BatchNormalization": _batch_norm,

@@ -45,11 +45,11 @@ def divided_by_count(op: Steps, x: ir.Value, total: ir.Value) -> ir.Value:
     return op("Div", total, op.show(op.down(op.terms_in_each(x, total))))
 
 
-def average_pool(op: Steps, x: ir.Value, order: Order) -> ir.Value:
+def average_pool(op: Steps, x: ir.Value) -> ir.Value:
     """Models a pool that keeps each window's sum, and its count, in half."""
     wide = op.up(x)
     means = [op.wide(op.node.op_type, v, **op.options) for v in (wide, op.wide("Mul", wide, wide))]
     window = math.prod(op.options.get("kernel_shape", [0]))
     count = op.constant(window, DataType.FLOAT) if window else op.terms_in_each(x, means[0])
     total, squares = (op.wide("Mul", mean, count) for mean in means)
-    return op("Div", op.in_half(Sum(total, squares, count), order), op.show(op.down(count)))
+    return op("Div", op.in_half(Sum(total, squares, count), Order()), op.show(op.down(count)))
