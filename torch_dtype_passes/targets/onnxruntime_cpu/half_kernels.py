@@ -16,6 +16,13 @@ from ..rounding.half_accumulator import Order
 from ..rounding.reductions import average_pool
 from ..rounding.steps import Steps
 
+
+def _softmax(op: Steps, x: ir.Value) -> ir.Value:
+    axes = [op.options.get("axis", -1)]
+    powers = op("Exp", op("Sub", x, op.reduce("ReduceMax", x, axes)))
+    return op("Div", powers, op.show(op.reduce("ReduceSum", powers, axes)))
+
+
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "AveragePool": average_pool,
     "GlobalAveragePool": average_pool,
@@ -25,7 +32,7 @@ _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "Attention": functools.partial(attention_in_steps, Order(block=8)),
     "MatMulNBits": functools.partial(quantized_product_in_steps, Order()),
     "ReduceSumSquare": lambda op, x, *_: op.down(op.sum_as_the_node(op.up(op("Mul", x, x)))),
-    "Softmax": lambda op, x: _softmax(op, x),
+    "Softmax": _softmax,
 }
 # These are off by a tenth or more on ordinary values, or do not load.
 GROSSLY_WRONG = ("AveragePool", "GlobalAveragePool", "Erf")
@@ -46,9 +53,3 @@ def _has_a_huge_axis(softmax: ir.Node) -> bool:
     shape = operand(softmax).shape
     length = shape[softmax.attributes.get_int("axis", -1)] if shape else None
     return isinstance(length, int) and length > float(DataType.FLOAT16.max)
-
-
-def _softmax(op: Steps, x: ir.Value) -> ir.Value:
-    axes = [op.options.get("axis", -1)]
-    powers = op("Exp", op("Sub", x, op.reduce("ReduceMax", x, axes)))
-    return op("Div", powers, op.show(op.reduce("ReduceSum", powers, axes)))

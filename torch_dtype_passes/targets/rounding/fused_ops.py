@@ -20,16 +20,18 @@ def attention_in_steps(order: Order, op: Steps, *operands: ir.Value | None) -> i
     has_projections = op.node.domain and op.node.op_type == "Attention"
     values = None if has_projections or len(wide) < 3 else wide[2]
     # The axis before the last is the keys' in each layout, and a new cache has them all.
-    keys = next(x for x in (*others[:1], values, wide[0]) if x is not None)
-    terms, alike = op.up(op.whole("Gather", op.whole("Shape", keys), -2)), op.wide("Identity", 0)
-    if values is not None:
-        mean = op.reduce("ReduceMean", values, [-2])
-        sizes = (op.wide("ReduceMean", op.wide("Mul", x, x), keepdims=0) for x in (mean, values))
-        alike = op.wide(
-            "Div", op.wide("Mul", next(sizes), terms), op.wide("Add", next(sizes), 1e-36)
-        )
-    squares = op.wide("Div", op.wide("Mul", total, total), op.wide("Max", alike, 1))
+    keys = next(x for x in (*others[:1], values, wide[0]) if x is not None and x.name != "")
+    terms = op.up(op.whole("Gather", op.whole("Shape", keys), -2))
+    squares = op.wide("Mul", total, total)
+    if values is not None:  # The more alike they are, the more terms make up the total.
+        shared = _mean_square(op, op.reduce("ReduceMean", values, [-2]))
+        share = op.wide("Div", shared, op.wide("Add", _mean_square(op, values), 1e-36))
+        squares = op.wide("Div", squares, op.wide("Max", op.wide("Mul", share, terms), 1))
     return op.in_half(Sum(total, squares, terms), order)
+
+
+def _mean_square(op: Steps, x: ir.Value) -> ir.Value:
+    return op.wide("ReduceMean", op.wide("Mul", x, x), keepdims=0)
 
 
 def quantized_product_in_steps(order: Order, op: Steps, *operands: ir.Value | None) -> ir.Value:
@@ -48,8 +50,8 @@ def _in_float32(
     copy.domain = node.domain
     copy.attributes.update(node.attributes)
     copy.resize_outputs(len(node.outputs))
-    for value in copy.outputs:
-        value.type = ir.TensorType(DataType.FLOAT)
+    for value, own in zip(copy.outputs, node.outputs, strict=True):
+        value.type, value.name = ir.TensorType(DataType.FLOAT), "" if own.name == "" else None
     insert_before(node, copy)
     op.emitted.append(copy)
     return wide, copy.outputs
