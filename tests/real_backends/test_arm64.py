@@ -49,6 +49,18 @@ def test_a_long_matmul_meets_its_tolerance_with_half_weights(arm64):
     assert error < 2e-3 and record.weight_share == 1
 
 
+def test_a_large_bias_does_not_swallow_a_matmuls_terms(arm64):
+    model, x = nn.Linear(1024, 32).half().eval(), randn(1, 16, 1024, scale=0.02)
+    model.bias.data += 1
+    want, errors = model.double()(x.double()), []
+    for target in ("onnx", arm64.target):
+        program = tdp.export(model.half(), (x,), input_names=["x"], target=target)
+        errors.append(relative_error(first_output(arm64, program, x=x.numpy()), want))
+        verdict = tdp.verify(model, program, (x,), target=arm64.target, tolerance=1e-3)
+        assert verdict.ok == (target == arm64.target)
+    assert errors[0] > 3e-3 and errors[1] < 1e-3
+
+
 def test_the_error_of_a_convolution_is_foreseen(arm64):
     x, w = normal(1, 256, 8, 8), normal(32, 256, 3, 3)
     record, error = lowered_on(arm64, "y = Conv(x, w)", x, 5e-2, w=w)

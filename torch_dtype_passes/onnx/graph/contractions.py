@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ...formats.keys import ON_CPU_KEY
 from ...rules.einsum import summed_by_einsum
 from .metadata import example_sizes, size_at
-from .nodes import ONNX_HALVES, DataType, is_op, operand
+from .nodes import ONNX_HALVES, DataType, is_op, only_reader, operand, values_read
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 _RECURRENT = ("RNN", "GRU", "LSTM")
@@ -66,3 +66,12 @@ def share_of_work_in_half(model: ir.Model) -> float | None:
             total += work * (dtype in ONNX_HALVES or dtype == DataType.FLOAT)
             in_half += work * (dtype in ONNX_HALVES and ON_CPU_KEY not in node.metadata_props)
     return in_half / total if total else None
+
+
+def bias_after(matmul: ir.Node) -> ir.Value | None:
+    """Returns the vector that the one reader of a MatMul adds to its rows."""
+    product = matmul.outputs[0]
+    if not is_op(matmul, "MatMul") or not (add := only_reader(product)) or not is_op(add, "Add"):
+        return None
+    others = (value for value in values_read(add) if value is not product)
+    return next((value for value in others if value.shape and len(value.shape) == 1), None)

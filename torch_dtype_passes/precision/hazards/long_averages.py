@@ -1,7 +1,7 @@
 """Attention over many keys, on a target that keeps a matmul's sum in half.
 
 Each term is then about one unit in the total's last place, so the roundings all lean one way. The
-simulation's noise foresees too little of that: for Whisper on ARM64, a quarter.
+simulation's noise foresees too little of that: in Whisper on ARM64, down to 40%.
 """
 
 from collections.abc import Iterator

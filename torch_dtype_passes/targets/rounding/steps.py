@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...onnx.graph.builder import Builder, apply_rewrite, note_opset
-from ...onnx.graph.contractions import PRODUCTS, summed_axes
+from ...onnx.graph.contractions import PRODUCTS, bias_after, summed_axes
 from ...onnx.graph.nodes import TO_TORCH, DataType, constant_of, is_op, operand, opset_of
 from ...onnx.graph.proofs import computed_by
 from ...onnx.legalization.backend import Backend
@@ -204,7 +204,9 @@ def _product(
         agreement = op.wide("Div", op.wide("Mul", mean, mean), op.wide("Add", mean_square, 1e-36))
 
     bias = [x if is_op(node, "Gemm") else op.by_channel(x, operand(node, 1)) for x in bias]
-    for start in map(op.up, bias if starts_at_the_bias else ()):
+    # A session makes one Gemm of a MatMul and a stored bias.
+    later = [x for x in [bias_after(node)] if x is not None and x.is_initializer()]
+    for start in map(op.up, (*bias, *later) if starts_at_the_bias else ()):
         # Each step then rounds at the bias's size too, as a walk of six times these squares does.
         offset = op.wide("Relu", op.wide("Mul", start, op.wide("Add", start, total)))
         squares = op.wide("Add", squares, op.wide("Mul", offset, 6))
