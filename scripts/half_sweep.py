@@ -30,7 +30,8 @@ from .real_backends import BACKENDS, WEBGPU, Web
 
 ONE_ROUNDING = 2**-10
 LONG_SUMS = (*PRODUCTS, "MatMulNBits")
-WORSE_ON_THE_WEB = ("Gemm", "GlobalAveragePool", "MatMulNBits", "MultiHeadAttention", "Resize")
+WORSE_ON_THE_WEB = """DFT Gemm GlobalAveragePool LayerNormalization MatMulNBits MultiHeadAttention
+Resize""".split()
 NEAR_THE_LARGEST = 0.85 * 65504
 
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -18,6 +19,10 @@ cache_export_setup()
 
 def pytest_collectstart():
     torch.manual_seed(0)  # Tables of cases draw their inputs when their file is imported.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that torch and transformers have imported.
 
 
 @pytest.fixture(autouse=True)
