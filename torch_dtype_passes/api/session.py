@@ -13,12 +13,28 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError, InputError
 from ..onnx.files.load import AnyModel, as_model
+from ..onnx.files.parts import split_into_parts
 from ..onnx.files.weights import require_weights
+from ..onnx.graph.custom_ops import CustomOps
 from ..onnx.graph.metadata import describe_node
 from ..onnx.graph.nodes import opset_of
-from ..runtime.feeds import Runner, checked_feeds, fed_inputs, require_tensors, tensor_from
+from ..runtime.feeds import (
+    Runner,
+    array_from,
+    checked_feeds,
+    fed_inputs,
+    require_tensors,
+    tensor_from,
+)
+from ..runtime.file_parts import (
+    has_untyped_results,
+    part_runner,
+    type_custom_results,
+    with_custom_ops,
+)
 from ..runtime.real.runner import RealRunner, RunFile, check_runner, file_of, started
 from ..runtime.rejection import find_rejection
 from ..runtime.strict_runner import StrictRunner
@@ -44,6 +60,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         target: The backend that must load the graph, and whose kernels are simulated.
         runner: A real backend, as in `verify`, which runs the file instead. Its process ends with
             `close`, with a ``with`` block, or with the session.
+        custom_ops: A function for each op that onnxruntime lacks, as in `lower_precision`.
     """
 
     def __init__(
@@ -52,17 +69,23 @@ class Session(contextlib.AbstractContextManager["Session"]):
         *,
         target: str | Target | None = None,
         runner: str | RunFile | None = None,
+        custom_ops: CustomOps | None = None,
     ) -> None:
         check_runner(runner)
-        self.model = graph = as_model(model, "Session")
-        require_weights(graph)
-        require_tensors(graph)
+        self.model = as_model(model, "Session")
+        require_weights(self.model)
+        graph = with_custom_ops(self.model, custom_ops)
         backend = backend_for(as_target(target), opset_of(graph)) if target else None
         if found := find_rejection(graph, backend):
             where = f" at {describe_node(found.node)}" if found.node else ""
             remedy = "Legalize it for that target" if found.kind == "unloadable" else "Mend it"
             raise DtypeError(f"The graph is {found.kind}{where}: {found.reason}. {remedy}.")
-        self._inputs = fed_inputs(graph)
+        with graph_work():
+            parts = split_into_parts(graph, at_custom_ops=False)
+        self._before, self._after = map(part_runner, (parts.before, parts.after))
+        model, graph = model if parts.core is graph else parts.core, parts.core
+        require_tensors(graph)
+        self._core, self._inputs = graph, fed_inputs(self.model)
         self._defaults = [value for value in graph.graph.inputs if value.is_initializer()]
         self._lock, self._runners = threading.RLock(), dict[frozenset[str], Runner]()
         self._open: Callable[[ir.Model], Runner]
@@ -72,7 +95,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 self._open = functools.partial(RealRunner, run_file, path)
             else:
                 self._open = lambda model: StrictRunner(model, backend).for_many_calls()
-            self._runners[frozenset()] = self._open(graph)
+            if not has_untyped_results(graph):
+                self._runners[frozenset()] = self._open(graph)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._needs_resources = run_file is not None
 
@@ -86,6 +110,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         """Returns all outputs, for tensors in the order of the inputs."""
+        require_tensors(self.model)
         return self._run(frozenset(), checked_feeds(self._inputs, inputs))
 
     def run(
@@ -107,13 +132,15 @@ class Session(contextlib.AbstractContextManager["Session"]):
             )
         if unknown := [name for name in output_names or () if name not in given]:
             raise InputError(f"The graph has no output {unknown[0]!r}. Use some of {given}.")
-        inputs = [value for value in self.model.graph.inputs if value.name in input_feed]
-        arrays = (input_feed[str(value.name)] for value in inputs)
+        values = self._before(input_feed)
+        inputs = [value for value in self._core.graph.inputs if value.name in values]
+        arrays = (values[str(value.name)] for value in inputs)
         feeds = checked_feeds(
             inputs, [tensor_from(x) if isinstance(x, np.ndarray) else x for x in arrays]
         )
-        by_name = dict(zip(given, self._run(overridden, feeds), strict=True))
-        return [_as_array(by_name[name]) for name in output_names or given]
+        results = zip(self._core.graph.outputs, self._run(overridden, feeds), strict=True)
+        values = self._after(values | {str(value.name): array_from(x) for value, x in results})
+        return [values[name] for name in output_names or given]
 
     def _run(self, overridden: frozenset[str], feeds: list[torch.Tensor]) -> list[torch.Tensor]:
         # A runner has one pipe or one set of buffers, and the simulation maps weights on first use.
@@ -121,9 +148,11 @@ class Session(contextlib.AbstractContextManager["Session"]):
             if self._needs_resources and not self._release.alive:
                 raise InputError("The session is closed, and its runner with it. Open a new one.")
             if overridden not in self._runners:
-                model = self.model.clone()
+                model = self._core.clone()
                 for name in overridden:
                     model.graph.initializers.pop(name).const_value = None
+                if has_untyped_results(model):
+                    type_custom_results(model, feeds)
                 self._runners[overridden] = self._open(model)
             return self._runners[overridden](*feeds)
 
@@ -145,11 +174,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
         return types.SimpleNamespace(custom_metadata_map=dict(self.model.metadata_props))
 
 
-def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.numpy() if tensor.dtype != torch.bfloat16 else np.array(ir.tensor(tensor).numpy())
-
-
 def _described(value: ir.Value) -> ValueInfo:
     shape = [size if isinstance(size, int) else size.value for size in value.shape or ()]
-    dtype = value.dtype or ir.DataType.UNDEFINED
-    return ValueInfo(str(value.name), f"tensor({dtype.name.lower()})", shape)
+    kind = f"tensor({(value.dtype or ir.DataType.UNDEFINED).name.lower()})"
+    is_a_sequence = isinstance(value.type, ir.SequenceType)
+    return ValueInfo(str(value.name), f"seq({kind})" if is_a_sequence else kind, shape)

@@ -27,8 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not options.debug:
             _silence_torch()
         with user_code.users_modules(options.imports):
-            # It is imported first, so that its module is among the files that the command reads.
+            # These come first, so that their modules are among the files that the command reads.
             options.metric = user_code.metric_named(getattr(options, "metric", None))
+            options.custom_ops = user_code.custom_ops_named(getattr(options, "custom_op", ()))
             return int(getattr(commands, f"run_{options.command}")(options))
     except KeyboardInterrupt:
         return 130

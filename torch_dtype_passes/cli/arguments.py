@@ -97,6 +97,7 @@ def build_parser(*, as_json: bool = False) -> argparse.ArgumentParser:
         help="relative error; default: a lowered graph's own, or about eager's error",
     )
     _add_metric(verify)
+    _add_custom_ops(verify)
     verify.add_argument("--target", choices=TARGETS, help="the backend that must load the graph")
     verify.add_argument("--runner", choices=RUNNERS, help="a real backend that must pass too")
     return parser
@@ -118,6 +119,16 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 def _add_metric(group: Any) -> None:
     group.add_argument(
         "--metric", metavar="MODULE:FUNCTION", help="your own error, as function(got, want)"
+    )
+
+
+def _add_custom_ops(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--custom-op",
+        action="append",
+        default=[],
+        metavar="DOMAIN.OP=MODULE:FUNCTION",
+        help="computes that op, from arrays by position and attributes by name; repeatable",
     )
 
 
@@ -149,6 +160,7 @@ def _add_lower(lower: argparse.ArgumentParser) -> None:
     )
     _add_axes(inputs)
     _add_lowering(lower, "--keep-node")
+    _add_custom_ops(lower)
     lower.add_argument("--opset", type=int, help="raise it first, for whole norms from 17")
     _add_fuse(lower)
 

@@ -74,6 +74,7 @@ def run_lower(options: Namespace) -> int:
         _arrays_or_random(options.samples, options),
         keep_float32=Opmath([*map(_op_of_a_file, options.keep_op)], options.keep_module),
         target=Target(base, allow_narrowing=options.allow_narrowing),
+        custom_ops=options.custom_ops,
         **_lowering_arguments(options),
     )
     return _write(lowered, options, options.external_data or bool(data_files(model)))
@@ -111,7 +112,8 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
         report.plan.save(options.save_plan)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
     summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
-    lines = [summary, *map(printable, report.lowering_summary)]
+    lines = list(map(printable, report.lowering_summary))
+    lines.insert(bool(report.no_gain), summary)
     print(_as_json(report, options) or "\n".join(lines))
     return 0
 
@@ -155,6 +157,7 @@ def run_verify(options: Namespace) -> int:
         metric=options.metric,
         target=options.target,
         runner=options.runner,
+        custom_ops=options.custom_ops,
         progress=True,
     )
     _show(verdict, options)

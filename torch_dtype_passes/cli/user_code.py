@@ -1,4 +1,4 @@
-"""The user's own Python code: ``--import`` and ``--metric``."""
+"""The user's own Python code: ``--import``, ``--metric`` and ``--custom-op``."""
 
 import contextlib
 import importlib
@@ -38,6 +38,15 @@ def metric_named(name: str | None) -> Callable[[Any, Any], float] | None:
 
     metric.__name__ = getattr(function, "__name__", name)
     return metric
+
+
+def custom_ops_named(pairs: Iterable[str]) -> dict[str, Any]:
+    wanted = "an op, a module and a function, such as acme.Shift=my_ops:shift"
+    names = (pair.partition("=") for pair in pairs)
+    return {
+        op: _resolved(pkgutil.resolve_name, function, f"--custom-op {op}", wanted)
+        for op, _, function in names
+    }
 
 
 def _resolved(resolve: Callable[[str], Any], name: str, flag: str, wanted: str) -> Any:

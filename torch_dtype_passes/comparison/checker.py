@@ -18,6 +18,7 @@ from ..metrics.flaws import beyond_rounding_flips, not_finite, unlike_its_distri
 from ..metrics.limits import ROUNDING, Comparison, Expected, compare, compare_by
 from ..metrics.sketches import Sketch, sketch
 from ..onnx.graph.nodes import MOVES_VALUES, ONNX_HALVES, TO_TORCH, DataType, is_op, values_read
+from ..onnx.graph.probabilities import is_a_probability
 from ..onnx.legalization.backend import Backend
 from ..onnx.passes.inline_functions import InlineFunctions
 from ..onnx.passes.settle_dtypes import SettleDtypes
@@ -140,7 +141,7 @@ class Checker:
     ) -> list[Output]:
         half, names = self.half_in_place_of_float32(case), self.model.graph.outputs
         outputs = [
-            self._output(str(value.name), got, position, baseline, half)
+            self._output(value, got, position, baseline, half)
             for value, got, position in zip(names, results, positions, strict=True)
         ]
         if self.metric is None or any(output.mismatch for output in outputs):
@@ -156,8 +157,10 @@ class Checker:
         return [*outputs, Output("metric", found.ok, found.error, found.eager_error, found.limit)]
 
     def _output(
-        self, name: str, got: torch.Tensor, position: int, baseline: Baseline, half: Any
+        self, value: ir.Value, got: torch.Tensor, position: int, baseline: Baseline, half: Any
     ) -> Output:
+        name = str(value.name)
+
         def picked(runs: Iterable[list[Any]]) -> Iterator[torch.Tensor]:
             return (_as_tensor(outputs[position], got) for outputs in runs)
 
@@ -177,7 +180,8 @@ class Checker:
         runs = lambda: picked(baseline.with_noise(half)), lambda: picked(baseline.nearby())
         # Under a metric an output's own error is only shown.
         tolerance = math.inf if self.metric else self.tolerance
-        found = compare(got, Expected(eager, reference, computed_in, *runs), tolerance)
+        expected = Expected(eager, reference, computed_in, *runs, is_a_probability(value))
+        found = compare(got, expected, tolerance)
         if not found.ok:
             flaw = None
         elif got.is_floating_point():

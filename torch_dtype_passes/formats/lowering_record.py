@@ -18,6 +18,20 @@ class Scale:
 
 
 @dataclasses.dataclass(frozen=True)
+class Trial:
+    """How the result did on inputs that were made from the samples.
+
+    Attributes:
+        inputs: Those inputs in words, such as "4 times louder".
+        error: The default error there, or None if an output is not finite or has another shape.
+    """
+
+    inputs: str
+    error: float | None
+    holds: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class LoweringRecord:
     """The terms and the result of one `lower_precision`.
 
@@ -33,6 +47,9 @@ class LoweringRecord:
             so that a backend cannot fuse it.
         weight_bytes: What the weights take in the ONNX file. A runtime converts those that float32
             ops read, and then holds ``loaded_weight_bytes``.
+        weight_bytes_before: What they took in the given file. None for a program.
+        quantized_bytes: Of ``weight_bytes``, those in 8 bits or fewer, which half cannot shrink.
+        trials: The made inputs and the stream that it was tried on, beyond the samples.
         fused: Whether it was checked with ``fuse=True``, which `export` then does by default.
         plan: What was decided. A program that an earlier release lowered has none.
         runner: The real backend that the graph also ran on, with the error ``runner_error``.
@@ -64,6 +81,9 @@ class LoweringRecord:
     fused: bool = False
     weight_bytes: int | None = None
     loaded_weight_bytes: int | None = None
+    weight_bytes_before: int | None = None
+    quantized_bytes: int = 0
+    trials: tuple[Trial, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Returns all fields but the plan, which is long and has a format of its own."""
@@ -81,5 +101,6 @@ class LoweringRecord:
             data[key] = tuple(Scale(**scale) for scale in data[key])
         data["runner_on_cpu"] = tuple(data.get("runner_on_cpu", ()))
         data["broken_units"] = tuple(map(tuple, data.get("broken_units", ())))
+        data["trials"] = tuple(Trial(**trial) for trial in data.get("trials", ()))
         data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
         return LoweringRecord(**data)

@@ -1,7 +1,7 @@
 """The one measure of error, for `verify` and `lower_precision`: see docs/verifying.md."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ Metric = Callable[[Any, Any], float]
 _FLOAT32_FUNCTIONS = 1e-6
 # Among fewer elements than this, the smallest may be small by chance.
 _FEWEST_SMALL = 8
+# The logarithm of a score is taken from here on, since half has few digits below.
+_LEAST_SCORE = 1e-5
 _LOWEST = [torch.finfo(d).min for d in FLOATS]
 
 
@@ -25,7 +27,9 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def error_of(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) -> float:
+def error_of(
+    got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype, is_probability: bool = False
+) -> float:
     """Returns the relative L2 error, or that of the small elements if large ones would hide it.
 
     For integers it is the share that differ. ``computed_in`` is the narrowest dtype on the way.
@@ -39,6 +43,8 @@ def error_of(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) ->
     overall = _relative_norm(difference, size)
     if not 0 < overall < math.inf:
         return overall
+    if is_probability and 0 <= want.min() <= want.max() <= 1:
+        return overall if _is_a_distribution(want) else min(overall, _of_scores(got, want))
     # A tail such as GELU's is what remains when 1 cancels, and so has the rounding of 1.
     rounding = max(torch.finfo(computed_in).eps / 2, _FLOAT32_FUNCTIONS) * min(size.max(), 1)
     # The reference's own noise, as in an empty bin of a spectrum, stands for zero.
@@ -48,10 +54,18 @@ def error_of(got: torch.Tensor, want: torch.Tensor, computed_in: torch.dtype) ->
 
 
 def worst_error(
-    outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor], computed_in: torch.dtype
+    outputs: Sequence[torch.Tensor],
+    references: Sequence[torch.Tensor],
+    computed_in: torch.dtype,
+    probabilities: Sequence[bool] = (),
 ) -> float:
-    pairs = zip(outputs, references, strict=True)
-    return max((error_of(got, want, computed_in) for got, want in pairs), default=0.0)
+    each = zip(outputs, references, probabilities or [False] * len(outputs), strict=True)
+    return max((error_of(got, want, computed_in, flag) for got, want, flag in each), default=0.0)
+
+
+def is_an_answer(outputs: Iterable[torch.Tensor]) -> bool:
+    """Whether no output has a NaN or +inf. -inf is a mask."""
+    return not any((x.isnan() | x.isposinf()).any() for x in outputs if x.is_floating_point())
 
 
 def count_not_finite(got: torch.Tensor, want: torch.Tensor) -> int:
@@ -129,6 +143,24 @@ def _relative_norm(difference: np.ndarray, size: np.ndarray) -> float:
     unit = max(largest, size.max(initial=0)) or 1  # Squares of float64 may overflow.
     whole = np.linalg.norm(size / unit)
     return float(np.linalg.norm(difference / unit) / (whole or 1 / unit))
+
+
+def _is_a_distribution(values: torch.Tensor) -> bool:
+    axes = (axis for axis, size in enumerate(values.shape) if size > 1)
+    return any(((values.double().sum(axis) - 1).abs() < 1e-2).all() for axis in axes)
+
+
+def _of_scores(got: torch.Tensor, want: torch.Tensor) -> float:
+    """Measures scores against their range of 1, and by the relative error of their logarithms.
+
+    The second shows a wrong model on samples whose scores are all near zero.
+    """
+    got, want = got.double(), want.double()
+    difference = (got - want).abs()
+    shifted = want + _LEAST_SCORE
+    ratio = ((difference - _FLOAT32_FUNCTIONS).clamp(min=0) / shifted).log1p()
+    of_logarithms = (ratio / shifted.log().abs().clamp(min=1)).square().mean().sqrt()
+    return max(difference.norm() / want.norm().clamp(min=1), of_logarithms).item()
 
 
 def _of_small_elements(difference: np.ndarray, size: np.ndarray, is_zero: np.ndarray) -> float:

@@ -48,6 +48,7 @@ class Expected:
     computed_in: torch.dtype
     with_noise: Callable[[], Iterable[torch.Tensor]] = tuple
     nearby: Callable[[], Iterable[torch.Tensor]] = tuple
+    is_probability: bool = False
 
 
 def compare(got: torch.Tensor, expected: Expected, tolerance: float | None) -> Comparison:
@@ -55,7 +56,7 @@ def compare(got: torch.Tensor, expected: Expected, tolerance: float | None) -> C
         return _compare_integers(got, expected, tolerance)
 
     def measure(value: torch.Tensor) -> float:
-        return error_of(value, expected.reference, expected.computed_in)
+        return error_of(value, expected.reference, expected.computed_in, expected.is_probability)
 
     floor = ROUNDING[expected.computed_in]
     found = compare_by(measure, got, expected.eager, expected.with_noise, tolerance, floor)

@@ -17,6 +17,8 @@ from .view.groups import GroupedView
 from .view.kinds import Kind
 from .view.ops import Op
 
+_PER_OP = 2e6  # What running any op costs, in multiplications.
+
 
 class Analysis:
     """The facts and the groups of one source.
@@ -44,6 +46,11 @@ class Analysis:
     def applying_masks(self) -> set[Op]:
         """The ops that raise a mask to its floor. An attention that is one op has its own way."""
         return self.facts.masks.applying - self.groups.self_masking
+
+    @property
+    def cost_of_a_run(self) -> float:
+        """In multiplications. Budgets go by it, so that no result depends on a machine's speed."""
+        return sum(op.work + _PER_OP for op in self.groups.ops)
 
     def units_broken_by_the_search(self, plan: PrecisionPlan) -> tuple[tuple[str, str], ...]:
         """Returns the name and the module of each unit that the tolerance put a cast into."""

@@ -10,8 +10,10 @@ import torch
 
 from ..comparison.program.cases import positions_in_onnx
 from ..fx.interpreter import tensors_in
-from ..metrics.error import by_metric, count_not_finite, worst_error
+from ..metrics.error import by_metric, count_not_finite, error_of, worst_error
+from ..onnx.graph.probabilities import is_a_probability
 from .options import Options
+from .sources.source import Source
 
 
 class Sample(NamedTuple):
@@ -31,17 +33,11 @@ class Sample(NamedTuple):
 
 
 class Calibration:
-    """Keeps the samples in files, so that only one is in memory at a time.
+    """Keeps the samples in files, so that only one is in memory at a time."""
 
-    Args:
-        as_result: Gives a flattened answer the structure that the user's metric expects.
-        states: How many of a graph's last outputs are the next values of its state.
-    """
-
-    def __init__(
-        self, as_result: Callable[[list[Any]], Any], states: int, options: Options, folder: str
-    ) -> None:
-        self._as_result, self._states, self._folder = as_result, states, Path(folder)
+    def __init__(self, source: Source, options: Options, folder: str) -> None:
+        self._as_result, self._states, self._folder = source.as_result, source.states, Path(folder)
+        self._probabilities = list(map(is_a_probability, source.reference.model.graph.outputs))
         self._half, self._metric = options.half, options.metric
         self._order: list[int] = []  # The samples' numbers, the hardest first.
         self.has_elements = False  # Whether any answer has something to compare.
@@ -54,8 +50,13 @@ class Calibration:
         self._order.append(len(self._order))
 
     def __iter__(self) -> Iterator[tuple[int, Sample]]:
-        for number in list(self._order):
-            yield number, Sample(*torch.load(self._folder / str(number), weights_only=True))
+        return ((number, self[number]) for number in list(self._order))
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, number: int) -> Sample:
+        return Sample(*torch.load(self._folder / str(number), weights_only=True))
 
     @property
     def hardest(self) -> Sample:
@@ -82,7 +83,11 @@ class Calibration:
     def error_against_answer(self, outputs: Sequence[torch.Tensor], sample: Sample) -> float:
         return self._error(outputs, sample.answer, sample)
 
-    def _placed(self, outputs: Sequence[torch.Tensor], sample: Sample) -> list[Any]:
+    def error_between(self, got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
+        """Compares two runs of the graph by the default error, whatever the user's metric."""
+        return worst_error(got, want, self._half, self._probabilities)
+
+    def _placed(self, outputs: Sequence[Any], sample: Sample) -> list[Any]:
         """Puts a graph's outputs in their places in the answer, and its state after them."""
         placed, own = list(sample.answer), len(outputs) - self._states
         for position, value in zip(positions_in_onnx(placed, own), outputs[:own], strict=True):
@@ -91,9 +96,10 @@ class Calibration:
 
     def _error(self, outputs: Sequence[torch.Tensor], want: list[Any], sample: Sample) -> float:
         got = self._placed(outputs, sample)
-        pairs = [pair for pair in zip(got, want, strict=True) if torch.is_tensor(pair[1])]
+        each = zip(got, want, self._placed(self._probabilities, sample), strict=True)
+        tensors = [(a, b, flag is True) for a, b, flag in each if torch.is_tensor(b)]
         if self._metric is None:
-            return worst_error([ours for ours, _ in pairs], tensors_in(want), self._half)
-        if any(count_not_finite(*pair) for pair in pairs):  # A metric may overlook them.
+            return max((error_of(a, b, self._half, flag) for a, b, flag in tensors), default=0.0)
+        if any(count_not_finite(a, b) for a, b, _ in tensors):  # A metric may overlook them.
             return math.inf
         return by_metric(self._metric, self._as_result, got, want, like=sample.answer)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..formats.lowering_record import LoweringRecord, Scale
+from ..formats.lowering_record import LoweringRecord, Scale, Trial
 from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from ..metrics.error import as_real, worst_error
-from ..onnx.graph.weight_sizes import weight_bytes
+from ..onnx.graph.weight_sizes import quantized_bytes, weight_bytes
 from ..rules.lattice import dtype_name
 from ..runtime.feeds import checked_feeds, fed_inputs
 from ..runtime.real.runner import name_of_runner, ops_left_to_the_cpu
@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(self, source: Source, options: Options, folder: str) -> None:
         self.options, self.analysis = options, Analysis(source, options.half)
-        self.calibration = Calibration(source.as_result, source.states, options, folder)
+        self.calibration = Calibration(source, options, folder)
         self._fingerprint = source.fingerprint  # A plan has that of the model before any scaling.
         self._scales: tuple[PlannedScale, ...] = ()
         self._described_scales: tuple[Scale, ...] = ()
@@ -108,7 +108,9 @@ class Engine:
         check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
         return Attempt(plan, lowered, check, check.error())
 
-    def finish(self, attempt: Attempt, would_scale: tuple[Scale, ...] = ()) -> Any:
+    def finish(
+        self, attempt: Attempt, would_scale: tuple[Scale, ...] = (), trials: Iterable[Trial] = ()
+    ) -> Any:
         """Returns the attempt's program or model, with the record of what was reached."""
         plan, lowered, options = attempt.plan, attempt.lowered, self.options
         attempt.check.require_loadable()
@@ -126,6 +128,7 @@ class Engine:
             weight_share=lowered.weight_share,
             scales=self._described_scales,
             would_scale=would_scale,
+            trials=tuple(trials),
             broken_units=self.analysis.units_broken_by_the_search(plan),
             plan=plan,
             runner=name_of_runner(options.runner),
@@ -135,6 +138,8 @@ class Engine:
             fused=options.fuse,
             weight_bytes=stored,
             loaded_weight_bytes=loaded,
+            weight_bytes_before=self.source.weight_bytes,
+            quantized_bytes=quantized_bytes(lowered.graph),
             random_inputs=options.has_random_inputs,
         )
         self.source.finish(lowered, record, self.analysis.measurements.shapes)

@@ -23,9 +23,11 @@ from ..fusion.fuse import fused, require_fusing_target
 from ..fx.nodes import all_nodes, dtype_of, require_distinct_inputs
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
+from ..onnx.files.clamped_weights import clamped_weights, describe_clamping
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
-from ..onnx.files.weights import require_weights
+from ..onnx.files.parts import Parts
+from ..onnx.graph.custom_ops import CustomOps
 from ..onnx.graph.nodes import opset_of
 from ..onnx.passes.convert_opset import with_newer_opset
 from ..reports.explanation import RANDOM_INPUTS
@@ -35,8 +37,9 @@ from ..rules.opmath import Opmath, Selection
 from ..rules.rule import Rule
 from ..runtime.interpreter import run_unchanged
 from ..runtime.real.runner import RunFile, check_runner, started
-from ..samples.arrays import RandomSamples, samples_or_random
+from ..samples.arrays import are_random
 from ..samples.calls import numbered
+from ..samples.file_samples import parts_with_samples
 from ..targets.onnxruntime_cpu.session import require_onnxruntime
 from ..targets.target import Target, as_target
 from .apply.program_interface import Interface
@@ -52,6 +55,7 @@ from .sources.source import Source
 from .view.onnx_kinds import kind_of
 
 _DEFAULT_TOLERANCE = 1e-2
+_LOST = "No repair brings a larger value back: lower the float32 original, if you have it."
 
 
 def lower_precision(
@@ -75,6 +79,7 @@ def lower_precision(
     runner: str | RunFile | None = None,
     fuse: bool = False,
     weights_only: bool = False,
+    custom_ops: CustomOps | None = None,
 ) -> Any:
     """Returns a new program that runs as much as it can in half, within a tolerance of float32.
 
@@ -105,6 +110,8 @@ def lower_precision(
             opset's whole ops, such as LayerNormalization from 17.
         fuse: Whether the graph gets the fused kernels of an onnxruntime target, as in `export`.
         weights_only: Whether only the weights are stored in half, and every op stays in float32.
+        custom_ops: For an ONNX model, a function for each op that onnxruntime lacks, by a name
+            such as ``"acme.Shift"``. It takes arrays by position, and attributes by name.
 
     The other arguments are those of `export`, with which the result is checked.
 
@@ -130,6 +137,8 @@ def lower_precision(
         raise InputError(
             f"{idle[0]}= is for a PyTorch model. An ONNX model has its ops: leave it out."
         )
+    if is_program and custom_ops:
+        raise InputError("custom_ops= is for an ONNX model. PyTorch runs its own: leave it out.")
     if weights_only and (lower_io or rescale or plan is not None):
         raise InputError(
             "weights_only=True runs every op in float32, so lower_io=, rescale= and plan= have no "
@@ -150,14 +159,14 @@ def lower_precision(
             progress=Progress(progress, delay=2.0),
             runner=run_file,
             fuse=fuse,
-            has_random_inputs=not is_program and isinstance(samples, RandomSamples | None),
+            has_random_inputs=not is_program and are_random(samples),
         )
         if fuse:
             require_fusing_target(options.target)
         if isinstance(exported, torch.nn.Module | ExportedProgram):
             source, given = _open_program(exported, samples, dynamic_shapes, for_export, options)
         else:
-            source, given = _open_file(exported, samples, options, opset_version)
+            source, given = _open_file(exported, samples, options, opset_version, custom_ops)
         if plan is not None:
             require_same_model(source, plan)
         engine = Engine(source, options, folder)
@@ -199,25 +208,33 @@ def _open_program(
     return ProgramSource(program, context), found.samples
 
 
-@graph_work()
 def _open_file(
-    model: AnyModel, samples: Any, options: Options, opset: int | None = None
+    model: AnyModel,
+    samples: Any,
+    options: Options,
+    opset: int | None = None,
+    custom_ops: CustomOps | None = None,
 ) -> tuple[Source, Samples]:
-    require_weights(model := as_model(model, "lower_precision"))
-    form = float32_form(model)
-    (what, first), given = _at_least_one(samples_or_random(form.model, samples)[0])
-    if options.has_random_inputs:
-        warnings.warn(RANDOM_INPUTS, stacklevel=4)
-    if opset in (None, opset_of(model)) and not options.fuse:
-        return FileSource(form, options), given
-    original = ModelReference(form)
-    if opset is not None:
-        model = with_newer_opset(model, opset)
-    if options.fuse:
-        options.progress.step("Fusing")
-        original.first_run(feeds := original.read(first, what), run_unchanged, what)
-        model = fused(model, feeds, options.target)
-    return FileSource(float32_form(model), options, original), given
+    parts, given = parts_with_samples(as_model(model, "lower_precision"), samples, custom_ops)
+    with graph_work():
+        form = float32_form(core := parts.core)
+        (what, first), given = _at_least_one(given)
+        if options.has_random_inputs:
+            warnings.warn(RANDOM_INPUTS, stacklevel=3)
+        if clamped := clamped_weights(core):
+            warnings.warn(f"{describe_clamping(clamped)}. {_LOST}", stacklevel=3)
+        if opset in (None, opset_of(core)) and not options.fuse:
+            return FileSource(form, parts, options), given
+        original = ModelReference(form)
+        if opset is not None:
+            core = with_newer_opset(core, opset)
+            ends = (part and with_newer_opset(part, opset) for part in (parts.before, parts.after))
+            parts = Parts(parts.whole, parts.core, *ends)
+        if options.fuse:
+            options.progress.step("Fusing")
+            original.first_run(feeds := original.read(first, what), run_unchanged, what)
+            core = fused(core, feeds, options.target)
+        return FileSource(float32_form(core), parts, options, original), given
 
 
 def _tolerance(given: float | None, metric: Metric | None, plan: PrecisionPlan | None) -> float:

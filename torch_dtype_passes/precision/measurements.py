@@ -1,7 +1,7 @@
 """Runs the float32 graph on the samples, and notes the range and the shape of each value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,24 @@ import torch
 
 from ..errors import DtypeError
 from ..fx.interpreter import tensors_in
+from ..metrics.error import is_an_answer
 from ..onnx.graph.metadata import onnx_origin
-from ..onnx.graph.nodes import is_op, operand, tensor_view
+from ..onnx.graph.nodes import is_op, operand, tensor_view, values_read
 from ..origin import Origin
+from ..rules.einsum import summed_letters
 from ..rules.mask_values import FILL_SIZE
 from ..runtime.errors import RunError
 from ..runtime.interpreter import is_float32
 from ..runtime.single_nodes import Run
 from .ranges import Ranges, largest_of
 from .sources.source import Source
+from .view.kinds import Kind
+from .view.ops import Op
 
 # Their result has the range of their operand.
 _REARRANGE = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_NO_SUMS = Kind.MOVE | Kind.EXTREME | Kind.MEAN | Kind.SIZE | Kind.ATTENTION | Kind.BOUNDED
+_GROWTH = 1.8
 
 
 class Measurements:
@@ -50,9 +56,8 @@ class Measurements:
             ) from error
 
     def require_finite(self, outputs: Sequence[Any], feeds: list[torch.Tensor], what: str) -> None:
-        """Raises if an output is NaN or +inf, and names the first node that is. -inf is a mask."""
-        floats = (output for output in tensors_in(outputs) if output.is_floating_point())
-        if not any((output.isnan() | output.isposinf()).any() for output in floats):
+        """Raises if an output is NaN or +inf, and names the first node that is."""
+        if is_an_answer(tensors_in(outputs)):
             return
         broken = []
 
@@ -69,6 +74,25 @@ class Measurements:
             "Fix the model, or use samples on which its outputs are finite."
         )
 
+    def sums_that_grow(self, longer: "Measurements") -> Iterator[Op]:
+        """Yields the ops that add up over an axis, however they are spelled.
+
+        ``longer`` has measured the same sample twice over. Such an op then reads more elements or
+        runs more often, and its result keeps its shape and about doubles.
+        """
+        view, main = self._view, set(self._view.main)
+        for op, node in view.nodes.items():
+            size, result = self.ranges.largest.get(op, 0), node.outputs[0]
+            if op.kind in _NO_SUMS or not 0 < _GROWTH * size <= longer.ranges.largest.get(op, 0):
+                continue
+            grown = {
+                v
+                for v in (result, *values_read(node))
+                if self.shapes.get(v) != longer.shapes.get(v)
+            }
+            if result not in grown and (grown or op not in main):
+                yield op
+
     def _step(self, node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
         for value, array in zip(node.inputs, operands, strict=True):
             is_known = value is None or (value.is_initializer() and value in self.shapes)
@@ -84,8 +108,8 @@ class Measurements:
             return results
         for value, array in zip(node.outputs, results, strict=True):
             self._note(value, array)
-        if is_op(node, "MatMul") and op.is_float and not op.weights:
-            self.ranges.note_matmul(op, *map(tensor_view, operands))
+        if is_op(node, "MatMul", "Einsum") and op.is_float and not op.weights:
+            self.ranges.note_product(op, _factors_with_summed_axes(node, operands))
         if is_op(node, "Softmax") and self._has_a_fully_masked_row(node, operands[0]):
             self.ranges.fully_masked.add(op)
         if node.op_type in ("Attention", "MultiHeadAttention"):
@@ -106,6 +130,16 @@ class Measurements:
     def _note_shape(self, value: ir.Value, array: np.ndarray) -> None:
         if array.size >= math.prod(self.shapes.get(value, [0])):
             self.shapes[value] = array.shape
+
+
+def _factors_with_summed_axes(
+    node: ir.Node, operands: list[Any]
+) -> list[tuple[torch.Tensor, list[int]]]:
+    equation = node.attributes.get_string("equation") or "...ij,...jk->...ik"
+    if is_op(node, "MatMul") and min(x.ndim for x in operands) < 2:
+        return []
+    axes = map(list, summed_letters(equation))
+    return list(zip(map(tensor_view, operands), axes, strict=True))
 
 
 def _largest_score(node: ir.Node, operands: list[Any]) -> float:

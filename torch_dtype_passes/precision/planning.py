@@ -14,11 +14,16 @@ from .hazards import find_hazards
 from .hazards.phases import long_running_sums
 from .search import FOR_THE_TOLERANCE, Search
 from .sensitivity import SimulatedPredictor
+from .unseen.streams import Stream
+from .unseen.trials import MadeInputTrials
 from .view.ops import Op
 
 # The simulation rounds where the ONNX graph does, but not bit for bit, so it aims a little lower.
 _AIM = 0.85
 _SHARE_OF_WEIGHTS = 0.9  # Of that aim, what the rounding of the weights alone may take.
+_UNSEEN = 2  # An input unlike the samples may have this many times the tolerance.
+# A metric's tolerance says nothing of the default error, by which made inputs are judged.
+_UNDER_A_METRIC = 5e-2
 
 
 def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
@@ -29,6 +34,9 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
 
     analysis, source, options = engine.analysis, engine.source, engine.options
     groups, goal, pins = analysis.groups, _AIM * options.tolerance, engine.pinned()
+    limit = _UNDER_A_METRIC if options.metric else options.tolerance
+    stream = Stream(analysis, engine.calibration, limit)
+    trials = MadeInputTrials(analysis, engine.calibration, _UNSEEN * limit, stream.state)
     pinned = {group: pins[groups.ids[group]] for group in analysis.groups_named(pins)}
     fixed = analysis.by_group(find_hazards(analysis.facts)) | pinned
     # A file's right answer is the one that its own float32 sums give.
@@ -47,12 +55,21 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         layers = {groups.ids[group] for group in half_weights}
         return engine.attempt(engine.plan_of(source.with_nodeless_ops(kept), sums, layers))
 
+    def holds_beyond_the_samples() -> bool:
+        options.progress.step("Trying inputs that are unlike the samples")
+        for judge in (trials, stream):
+            if faults := judge.faults(predictor, search.lowered):
+                search.keep_in_float32(faults)
+                fixed.update(faults)
+                return False
+        return True
+
     latest, checked = None, None
     if not source.backend.half_sums and options.runner is None:
         # Most models need no search, and then the check is the only run in half.
         latest, checked = attempt(), search.lowered
-        if latest.error <= goal:
-            return engine.finish(latest, would_scale)
+        if latest.error <= goal and holds_beyond_the_samples():
+            return engine.finish(latest, would_scale, trials.results + stream.results)
     if analysis.facts.ranges.fully_masked & analysis.applying_masks:
         # In half such a row attends otherwise, and the samples count that as an error.
         masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
@@ -63,8 +80,9 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
             latest = None  # Its weights go before the next attempt's are made.
             latest, checked = attempt(), search.lowered
         if latest.error <= options.tolerance:
-            return engine.finish(latest, would_scale)
-        if not search.undo_narrowing():
+            if holds_beyond_the_samples():
+                return engine.finish(latest, would_scale, trials.results + stream.results)
+        elif not search.undo_narrowing():
             if not search.widen(0.1):
                 raise _failure(latest.error, engine)
             goal = min(goal, search.error) * max(_AIM * options.tolerance / latest.error, 0.5)

@@ -21,6 +21,7 @@ class Ranges:
         whole: The inputs, constants, casts and roundings that held only whole numbers.
         fully_masked: The softmaxes that had a row with every score masked.
         averages: For a matmul over a dynamic axis, whether a factor always summed to 1.
+        growing: The ops whose result doubled when a sample was given twice over.
     """
 
     largest: dict[Op, float] = field(default_factory=dict)
@@ -28,12 +29,13 @@ class Ranges:
     whole: set[Op] = field(default_factory=set)
     fully_masked: set[Op] = field(default_factory=set)
     averages: dict[Op, bool] = field(default_factory=dict)
+    growing: set[Op] = field(default_factory=set)
 
-    def note_matmul(self, op: Op, left: torch.Tensor, right: torch.Tensor) -> None:
-        """Notes whether a factor's weights sum to 1, as those of an alignment do."""
-        if min(left.ndim, right.ndim) > 1 and left.numel() and right.numel():
-            totals = (x.abs().sum(axis).max().item() for x, axis in ((left, -1), (right, -2)))
-            is_average = left.shape[-1] > 1 and any(abs(total - 1) < 1e-4 for total in totals)
+    def note_product(self, op: Op, factors: list[tuple[torch.Tensor, list[int]]]) -> None:
+        """Notes whether a factor sums to 1 over its given axes, as an alignment does."""
+        if len(factors) > 1 and all(x.numel() for x, _ in factors):
+            summed = ((x, axes) for x, axes in factors if any(x.shape[a] > 1 for a in axes))
+            is_average = any(abs(x.abs().sum(axes).max().item() - 1) < 1e-4 for x, axes in summed)
             self.averages[op] = self.averages.get(op, True) and is_average
 
     def note(self, op: Op, results: list[torch.Tensor]) -> None:

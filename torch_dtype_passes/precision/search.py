@@ -71,6 +71,10 @@ class Search:
         reasons |= dict.fromkeys(self._widened, FOR_THE_TOLERANCE)
         return reasons | self._fixed
 
+    def keep_in_float32(self, reasons: Mapping[Op, str]) -> None:
+        self._fixed |= reasons
+        self.lowered = with_few_casts(self._view, self._allowed).lowered
+
     def reach(self, goal: float) -> None:
         """Widens the ops that do the most harm for their cost, until the error meets ``goal``."""
         self._try(goal)

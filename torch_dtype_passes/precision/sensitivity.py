@@ -10,14 +10,14 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from ..formats.plan import OpId
-from ..metrics.error import relative_l2, worst_error
+from ..metrics.error import relative_l2
 from ..metrics.sketches import subsample
 from ..onnx.graph.nodes import tensor_view
 from ..rules.mask_values import FILL_SIZE
@@ -31,7 +31,6 @@ from .view.ops import Op
 
 # A file's search may spend this many multiplications on ranking, and as many on trying ops again.
 _BUDGET = 4e10
-_PER_OP = 2e6  # What running any op costs, in the same unit.
 _MOST_RETRIES = 24
 
 
@@ -39,36 +38,36 @@ class SimulatedPredictor:
     """The search's `Predictor`. ``options`` are those of `Simulation`."""
 
     def __init__(self, analysis: Analysis, calibration: Calibration, **options: Any) -> None:
-        self._source, self._groups, self._half = (
+        self.simulation = Simulation(analysis, calibration, **options)
+        self._source, self._groups, self._calibration = (
             analysis.source,
             analysis.groups,
-            analysis.facts.half,
-        )
-        self._calibration, self._simulation = (
             calibration,
-            Simulation(analysis, calibration, **options),
         )
-        self._unmeasured = analysis.facts.unmeasured
-        affordable = _BUDGET / sum(op.work + _PER_OP for op in self._groups.ops)
+        self._half, self._unmeasured = analysis.facts.half, analysis.facts.unmeasured
+        affordable = _BUDGET / analysis.cost_of_a_run
         self._ranking_runs = int(min(max(affordable, 8), 64))
         self.retries = int(min(max(affordable / 2, 2), _MOST_RETRIES))
         if self._source.has_eager:  # Its ranking takes only one run.
             self.retries = _MOST_RETRIES
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
-        return self._simulation.error(lowered, goal)
+        return self.simulation.error(lowered, goal)
 
     def harm(self, lowered: Collection[Op]) -> dict[Op, float]:
         sample = self._calibration.hardest
         gradients = self._source.gradients(sample.arguments)
-        own, weighted = self._own_errors(sample, lowered, gradients or {})
+        own, weighted = self.own_errors(sample.feeds, lowered, gradients)
         if gradients is None:
             return self._by_stretches(sample, own)
         # The second term orders the ops that no gradient reaches, as those before an argmax.
         return {group: weighted[group] + 1e-3 * own[group] for group in lowered}
 
-    def _own_errors(
-        self, sample: Sample, lowered: Collection[Op], gradients: Mapping[OpId, torch.Tensor]
+    def own_errors(
+        self,
+        feeds: Sequence[torch.Tensor],
+        lowered: Collection[Op],
+        gradients: Mapping[OpId, torch.Tensor] | None = None,
     ) -> tuple[dict[Op, float], dict[Op, float]]:
         """Returns each group's squared error on exact operands: plain, and times the gradient."""
         groups, view = self._groups, self._source.view
@@ -84,7 +83,7 @@ class SimulatedPredictor:
             if op not in halves.get(group, ()) or (only_moves and not gradients):
                 return exact
             given = [inner[group].get(v, x) for v, x in zip(node.inputs, operands, strict=True)]
-            results = self._simulation.step(halves[group], node, given, run, others=False)
+            results = self.simulation.step(halves[group], node, given, run, others=False)
             if not groups.is_result(op):
                 inner[group].update(zip(node.outputs, results, strict=True))
                 return exact
@@ -96,7 +95,7 @@ class SimulatedPredictor:
             if is_alike:
                 error = min(relative_l2(subsample(got), subsample(want), self._half), 1.0)
             own[group] = max(own[group], error**2)
-            gradient = gradients.get(groups.ids[group])
+            gradient = (gradients or {}).get(groups.ids[group])
             if not (is_alike and want.is_floating_point()):  # A decision flipped.
                 weighted[group] += error**2
             elif gradient is not None and gradient.shape == want.shape:
@@ -104,7 +103,7 @@ class SimulatedPredictor:
                 weighted[group] += effect.double().square().sum().item()
             return exact
 
-        self._source.reference.run(sample.feeds, step)
+        self._source.reference.run(feeds, step)
         return own, weighted
 
     def _by_stretches(self, sample: Sample, own: Mapping[Op, float]) -> dict[Op, float]:
@@ -113,9 +112,9 @@ class SimulatedPredictor:
         def measured(stretch: list[Op]) -> tuple[float, int, list[Op]]:
             halves, error = self._groups.candidates_in(stretch), 1.0
             with contextlib.suppress(RunError):
-                step = functools.partial(self._simulation.step, halves, others=False)
+                step = functools.partial(self.simulation.step, halves, others=False)
                 outputs = self._source.reference.run(sample.feeds, step)
-                error = worst_error(outputs, sample.outputs, self._half)
+                error = self._calibration.error_between(outputs, sample.outputs)
             return -(min(error, 1.0) ** 2), next(count), stretch
 
         ops, count = [op for op in self._groups.candidates if own.get(op)], itertools.count()

@@ -44,17 +44,24 @@ class Simulation:
 
     def error(self, lowered: Collection[Op], goal: float) -> float:
         """Returns the worst error. It stops at the first sample that is beyond ``goal``."""
-        step = functools.partial(self.step, self._groups.candidates_in(lowered))
-        input_dtypes, output_dtypes = self._source.half_io
 
         def error_on(sample: Sample) -> float:
-            try:
-                outputs = self._source.reference.run(_rounded(sample.feeds, input_dtypes), step)
-            except RunError:  # Rounding has moved an index or a size.
-                return math.inf
-            return self._calibration.error_against_graph(_rounded(outputs, output_dtypes), sample)
+            outputs = self.outputs(lowered, sample.feeds)
+            return self._calibration.error_against_graph(outputs, sample) if outputs else math.inf
 
         return self._calibration.worst(error_on, goal)
+
+    def outputs(
+        self, lowered: Collection[Op], feeds: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """Returns None if rounding has moved an index or a size, so that the graph fails."""
+        step = functools.partial(self.step, self._groups.candidates_in(lowered))
+        input_dtypes, output_dtypes = self._source.half_io
+        try:
+            outputs = self._source.reference.run(_rounded(feeds, input_dtypes), step)
+        except RunError:
+            return None
+        return _rounded(outputs, output_dtypes)
 
     def step(
         self, lowered: set[Op], node: ir.Node, operands: list[Any], run: Run, others: bool = True

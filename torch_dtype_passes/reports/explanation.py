@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +16,7 @@ from ..compat.tracing_lock import graph_work
 from ..exporter.passes.copy_fx_notes import CopyFxNotes
 from ..exporter.records import lowering_record_of
 from ..formats.keys import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
-from ..formats.lowering_record import LoweringRecord, Scale
+from ..formats.lowering_record import LoweringRecord, Scale, Trial
 from ..formats.plan import PrecisionPlan
 from ..fx.nodes import all_nodes, is_cast, origin_of, reason_of, value_of
 from ..onnx.files.load import AnyModel, as_model
@@ -34,6 +34,7 @@ RANDOM_INPUTS = (
     "THE INPUTS WERE RANDOM. Real ones may be larger, and overflow: give some with --samples, or "
     "samples= in Python."
 )
+_LEAST_GAIN = 0.95  # Of the weights' former size.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,11 +109,24 @@ class Explanation(Report):
         return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
 
     @property
+    def no_gain(self) -> str | None:
+        """Says so if a lowered file is no better than the one that it was made from."""
+        if (record := self.lowering) is None or not (before := record.weight_bytes_before):
+            return None
+        if (record.weight_bytes or 0) < _LEAST_GAIN * before:
+            return None
+        if record.quantized_bytes > before / 2:
+            return "The result is no smaller and will be no faster: the model is quantized already."
+        is_idle = not record.matmul_share
+        return "The result is no smaller and will be no faster." if is_idle else None
+
+    @property
     def lowering_summary(self) -> list[str]:
         if (record := self.lowering) is None:
             return []
         error = "error" if record.metric is None else record.metric
         lines = [
+            *filter(None, [self.no_gain]),
             f"Lowered to {record.dtype}: {record.matmul_share:.1%} of the matmul work and "
             f"{record.weight_share:.1%} of the weight bytes, with casts that move "
             f"{self.bytes:,} bytes.",
@@ -121,6 +135,13 @@ class Explanation(Report):
         ]
         if (stored := record.weight_bytes or 0) < (loaded := record.loaded_weight_bytes or 0):
             lines.append(f"The weights take {stored:,} bytes, and {loaded:,} once loaded.")
+        if record.quantized_bytes > stored / 20 and record.weight_bytes_before:
+            lines.append(
+                f"{record.quantized_bytes / record.weight_bytes_before:.0%} of the weight bytes "
+                f"are quantized, and stay as they are. Half takes the weights from "
+                f"{record.weight_bytes_before:,} to {stored:,} bytes."
+            )
+        lines += _describe_trials(record.trials)
         lines += [RANDOM_INPUTS] * record.random_inputs
         if record.runner is not None:
             on_cpu = left_to_the_cpu(record.runner_on_cpu)
@@ -183,6 +204,14 @@ class Explanation(Report):
             ),
         )
         return tables + "\n".join([*map(printable, self.lowering_summary), self.headline])
+
+
+def _describe_trials(trials: Sequence[Trial]) -> Iterator[str]:
+    if held := [trial.inputs for trial in trials if trial.holds]:
+        yield f"It also holds on inputs made from the samples: {'; '.join(held)}."
+    for trial in (trial for trial in trials if not trial.holds):
+        outcome = "it breaks down" if trial.error is None else f"the error is {trial.error:.2g}"
+        yield f"Limit: {outcome} on an input that is {trial.inputs}. Add one if it can occur."
 
 
 def left_to_the_cpu(op_types: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import re
 import onnx_ir as ir
 
 from ..errors import DtypeError
+from ..onnx.graph.contrib import full_name
 
 
 class RunError(DtypeError):
@@ -19,7 +20,15 @@ def explained(error: Exception, node: ir.Node | None) -> DtypeError:
     if isinstance(error, DtypeError):
         return error
     text = " ".join(str(error).split())
-    if re.search("NOT_IMPLEMENTED|not a registered function", text):
+    if custom := re.search(
+        r"(\S*):(\w+)\(-?\d+\) is not a registered|No Op registered for (\w+)", text
+    ):
+        name = custom[3] or full_name(custom[1], custom[2])
+        return DtypeError(
+            f"onnxruntime cannot run the custom op {name}. Give a function that computes it, as "
+            f"custom_ops={{{name!r}: function}} or --custom-op {name}=module:function."
+        )
+    if "NOT_IMPLEMENTED" in text:
         return DtypeError(
             f"onnxruntime's CPU provider lacks an op of this graph, so true half rounding "
             f"cannot be simulated ({text[:300]}). Export with a decomposition for that op."

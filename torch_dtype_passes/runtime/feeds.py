@@ -68,3 +68,7 @@ def tensor_from(array: np.ndarray) -> torch.Tensor:
     if array.dtype.name == "bfloat16":  # From ml_dtypes, which torch does not know.
         return torch.from_numpy(array.astype(np.float32)).bfloat16()
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
+def array_from(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy() if tensor.dtype != torch.bfloat16 else np.array(ir.tensor(tensor).numpy())

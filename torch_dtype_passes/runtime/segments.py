@@ -12,10 +12,11 @@ import onnx
 import onnx_ir as ir
 
 from ..onnx.files.weights import LARGEST_SMALL_WEIGHT
-from ..onnx.graph.nodes import PYTHON_KERNEL, bodies, is_op, values_read
+from ..onnx.graph.nodes import bodies, is_op, values_read
 from ..targets.onnxruntime_cpu.session import new_session, tensor_from_ort, tensor_to_ort
 from .errors import explained
 from .feeds import fits_a_tensor
+from .python_nodes import run_in_python, runs_in_python
 
 _MOST_NODES = 192
 _MOST_BYTES = 256 << 20
@@ -34,10 +35,10 @@ class Segment:
 
     def run(self, feeds: Mapping[Any, Any]) -> Sequence[Any]:
         """Computes the outputs. They and the feeds, which go by name, are OrtValues."""
-        if kernel := self.nodes[0].meta.get(PYTHON_KERNEL):
+        if runs_in_python(self.nodes[0]):
             (node,) = self.nodes
             operands = (tensor_from_ort(feeds[value.name]) for value in values_read(node))
-            results = dict(zip(node.outputs, kernel(*operands), strict=True))
+            results = dict(zip(node.outputs, run_in_python(node, operands), strict=True))
             return [tensor_to_ort(results[value]) for value in self.outputs]
         try:
             return list(self._session.run_with_ort_values(None, feeds))
@@ -86,7 +87,7 @@ def _groups(graph: ir.Graph, last_reader: dict[ir.Value, int]) -> Iterator[list[
     group: list[ir.Node] = []
     size = keep_until = 0
     for position, node in enumerate(graph):
-        if PYTHON_KERNEL in node.meta:
+        if runs_in_python(node):
             yield from filter(None, (group, [node]))
             group, size = [], 0
             continue
@@ -112,7 +113,7 @@ def split(model: ir.Model, wanted: Collection[ir.Value] = ()) -> list[Segment]:
         end += len(nodes)
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = list(dict.fromkeys(v for node in nodes for v in values_read(node) if v not in made))
-        embedded = [] if PYTHON_KERNEL in nodes[0].meta else list(filter(_is_embedded, read))
+        embedded = [] if runs_in_python(nodes[0]) else list(filter(_is_embedded, read))
         inputs = list(itertools.filterfalse(set(embedded).__contains__, read))
         outputs = [value for value in made if value in wanted or last_reader.get(value, -1) >= end]
         finished = {value for value in (*inputs, *outputs) if last_reader.get(value, -1) < end}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..onnx.graph.nodes import PYTHON_KERNEL, DataType, bodies, opset_of, values_read
+from ..onnx.graph.nodes import DataType, bodies, opset_of, values_read
 from ..onnx.passes.legalize import Legalize
 from ..onnx.passes.make_names_unique import MakeNamesUnique
 from ..onnx.passes.settle_dtypes import SettleDtypes
@@ -21,6 +21,7 @@ from ..targets.onnxruntime_cpu.session import (
     to_ort,
 )
 from .errors import explained
+from .python_nodes import run_in_python, runs_in_python
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -40,9 +41,9 @@ class SingleNodes:
 
     def run(self, node: ir.Node, operands: list[Any], *, in_parallel: bool) -> list[Any]:
         """Runs the node. For one with subgraphs, the operands are all the values that it reads."""
-        if kernel := node.meta.get(PYTHON_KERNEL):
-            tensors = kernel(*(tensor_from_ort(_as_ort(operand)) for operand in operands))
-            return [_as_array(tensor_to_ort(tensor)) for tensor in tensors]
+        if runs_in_python(node):
+            tensors = (tensor_from_ort(_as_ort(x)) for x in operands if x is not None)
+            return [_as_array(tensor_to_ort(tensor)) for tensor in run_in_python(node, tensors)]
         try:
             if node not in self._of_node:
                 self._of_node[node] = self._open(node, operands, in_parallel)

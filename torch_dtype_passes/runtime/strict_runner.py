@@ -7,7 +7,7 @@ optimizations are off, so every rounding happens.
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,11 +46,12 @@ from ..targets.portable.backend import Portable
 from ..targets.portable.fusion_guards import FUSION_GUARDS
 from ..targets.rounding.steps import IS_INNER, SEED
 from .feeds import checked_feeds, fed_inputs, fits_a_tensor, require_tensors
+from .python_nodes import runs_in_python
 from .rounding import Rounding
 from .segments import Segment, split, whole
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Probe:
     """One result of one op."""
 
@@ -95,6 +96,7 @@ class StrictRunner:
         backend = OnnxruntimeCpu(opset_of(model))
         unfused = {node for node in model.graph.all_nodes() if is_op(node, *FUSION_GUARDS)}
         Legalize(backend, advise=False, as_is=faulty | unfused)(model)
+        _follow_rewrites(probes.values(), model.graph)
         MakeNamesUnique()(model)
         self.probes = [probe for probe in probes.values() if probe.unrounded.graph is not None]
 
@@ -111,7 +113,10 @@ class StrictRunner:
         """Converts the weights once and keeps them in one session, if they fit into one."""
         weights = (value.const_value for value in self._model.graph.initializers.values())
         size = sum(4 * tensor.size for tensor in weights if tensor is not None)
-        if size * (1 + self.has_noise) <= LARGEST_IN_MEMORY:  # The noise needs their squares too.
+        fits = (
+            size * (1 + self.has_noise) <= LARGEST_IN_MEMORY
+        )  # The noise needs their squares too.
+        if fits and not any(map(runs_in_python, self._model.graph)):
             load_weights_that_fit(self._model)
             once, main = whole(self._model)
             if once is not None:
@@ -185,6 +190,13 @@ def _has_the_cpus_faults(node: ir.Node, target: Backend | None) -> bool:
     if target.fallback:
         return is_op(node, *Portable.workarounds) or not target.runs_as_it_is(node)
     return isinstance(target, OnnxruntimeCpu | OnnxruntimeArm64)
+
+
+def _follow_rewrites(probes: Iterable[Probe], graph: ir.Graph) -> None:
+    """Points the probe of a node that a workaround replaced at the value that took its name."""
+    values = {value.name: value for node in graph for value in node.outputs if value.name}
+    for probe in (probe for probe in probes if probe.unrounded.graph is None):
+        probe.unrounded = values.get(probe.unrounded.name or "", probe.unrounded)
 
 
 def _find_probes(graph: ir.Graph) -> dict[ir.Value, Probe]:

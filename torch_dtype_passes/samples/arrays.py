@@ -11,7 +11,7 @@ import torch
 from ..errors import InputError
 from ..onnx.graph.metadata import example_sizes, size_at
 from ..onnx.graph.nodes import MOVES_VALUES, TO_TORCH, DataType, is_op, onnx_dtype_name, operand
-from ..runtime.feeds import checked_feeds, fed_inputs, require_tensors, tensor_from
+from ..runtime.feeds import checked_feeds, fed_inputs, fits_a_tensor, require_tensors, tensor_from
 from .calls import converted_for_input, numbered
 
 RANDOM = "the random inputs"
@@ -38,6 +38,15 @@ def read_feeds(model: ir.Model, sample: Any, what: str) -> list[torch.Tensor]:
     """Returns a copy of each array, in the order and the dtypes of the model's inputs."""
     require_tensors(model)
     inputs = fed_inputs(model)
+    arrays = by_input_name(inputs, sample, what)
+    feeds = [as_feed(arrays[str(value.name)], value, what) for value in inputs]
+    try:
+        return checked_feeds(inputs, feeds)
+    except InputError as error:
+        raise InputError(f"In {what}: {error}") from None
+
+
+def by_input_name(inputs: Sequence[ir.Value], sample: Any, what: str) -> dict[str, Any]:
     names = [str(value.name) for value in inputs]
     if not isinstance(sample, Mapping):
         arrays = sample if isinstance(sample, tuple | list) else [sample]
@@ -49,17 +58,11 @@ def read_feeds(model: ir.Model, sample: Any, what: str) -> list[torch.Tensor]:
             f"The model's inputs are {names}, but {what} has {list(sample)}. Give a mapping with "
             "one array under each of those names."
         )
-    feeds = [
-        _as_feed(sample[n], v, f"The array {n!r} of {what}")
-        for n, v in zip(names, inputs, strict=True)
-    ]
-    try:
-        return checked_feeds(inputs, feeds)
-    except InputError as error:
-        raise InputError(f"In {what}: {error}") from None
+    return dict(sample)
 
 
-def _as_feed(given: Any, value: ir.Value, what: str) -> torch.Tensor:
+def as_feed(given: Any, value: ir.Value, sample: str) -> torch.Tensor:
+    what = f"The array {value.name!r} of {sample}"
     if not torch.is_tensor(given):
         array = np.asarray(given)
         if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
@@ -75,16 +78,19 @@ class RandomSamples:
     axes: Mapping[str, int]
 
 
-def samples_or_random(model: ir.Model, samples: Any) -> tuple[Iterator[tuple[str, Any]], bool]:
-    """Returns each sample with its name, and whether they are random."""
-    if samples is None or isinstance(samples, RandomSamples):
-        return _random_samples(model, samples.axes if samples else {}), True
-    return numbered(samples), False
+def are_random(samples: Any) -> bool:
+    return samples is None or isinstance(samples, RandomSamples)
+
+
+def samples_or_random(model: ir.Model, samples: Any) -> Iterator[tuple[str, Any]]:
+    """Returns each sample with its name."""
+    if are_random(samples):
+        return _random_samples(model, samples.axes if samples else {})
+    return numbered(samples)
 
 
 def _random_samples(model: ir.Model, axes: Mapping[str, int]) -> Iterator[tuple[str, Any]]:
     """Returns one seeded sample, and a second if a flag may choose between branches."""
-    require_tensors(model)
     inputs, random = fed_inputs(model), np.random.default_rng(0)
     named = {
         str(size) for value in inputs for size in value.shape or () if not isinstance(size, int)
@@ -101,6 +107,8 @@ def _random_samples(model: ir.Model, axes: Mapping[str, int]) -> Iterator[tuple[
 
 def _shape_of(value: ir.Value, sizes: Mapping[str, int]) -> list[int]:
     remedy = "Give real inputs with --samples FILE.npz, or samples= in Python"
+    if not fits_a_tensor(value):
+        raise InputError(f"The input {value.name!r} holds no numbers to draw at random. {remedy}.")
     if value.shape is None:
         raise InputError(f"The input {value.name!r} has no shape to make random data of. {remedy}.")
     shape = []

@@ -1,19 +1,24 @@
 """What to do about a failing graph. An option is offered only after it was tried, and cured it."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from ..comparison.checker import Checker
+from ..comparison.file import ModelCase
 from ..comparison.program.cases import Case
 from ..compat.tracing_lock import graph_work
 from ..errors import DtypeError
 from ..exporter.exporter import Exporter
 from ..exporter.pipeline import legalized_copy
 from ..formats.keys import TARGET_KEY
-from ..onnx.graph.metadata import onnx_origin
+from ..onnx.files.clamped_weights import clamped_weights, describe_clamping
+from ..onnx.graph.metadata import every_node, onnx_origin
 from ..onnx.graph.nodes import opset_of
+from ..onnx.legalization.widening import is_quantized
+from ..onnx.passes.settle_dtypes import FOR_MIXED_HALVES
 from ..origin import is_in_modules
 from ..reports.explanation import Explanation
 from ..reports.verdict import Remedy
@@ -43,6 +48,8 @@ def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target |
         return _name_the_target(target)
     if rejection.kind == "crash":
         return Remedy("Check that dynamic_shapes covers these inputs, and export the model again.")
+    if TARGET_KEY not in model.metadata_props and re.search("float16|FLOAT16", rejection.reason):
+        return Remedy(f"{FOR_MIXED_HALVES}.")
     if TARGET_KEY in model.metadata_props:
         return Remedy("The graph was valid when it was exported. Leave out what changed it since.")
     return Remedy("Export the model through torch_dtype_passes.export.")
@@ -71,6 +78,8 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
             "The graph is right as ONNX defines it, and the backend departs from that. Check "
             "its precision settings, or describe what it lacks in a Target."
         )
+    if remedy := _for_lossy_weights(worst):
+        return remedy
     if target and (remedy := _by_legalizing(failures, target)):
         return remedy
     if first is None or first.kind == "mismatch":
@@ -86,6 +95,24 @@ def find_remedy(failures: Sequence[Findings], casts: Explanation, target: Target
     if target and checker.backend and checker.backend.half_sums:
         return Remedy(f"{_LOWER.text[:-1]} and target={target.base!r}.")
     return _LOWER
+
+
+def _for_lossy_weights(found: Findings) -> Remedy | None:
+    """Names quantization or clamping, if only one side has it and rounding explains nothing."""
+    model, case = found.checker.model, found.result.case
+    if found.first is None or found.first.kind == "mismatch" or found.rounding_is_the_cause:
+        return None
+    own = case.reference.model if isinstance(case, ModelCase) else None
+    ours, theirs = (sum(map(is_quantized, every_node(m))) if m else 0 for m in (model, own))
+    if ours != theirs:
+        return Remedy(
+            f"Quantization is the difference: the {'graph' if ours > theirs else 'reference'} has "
+            f"{abs(ours - theirs)} quantized ops that the other lacks. Give a tolerance that "
+            "allows for it, or leave the first op that is off out of the quantization."
+        )
+    if not case.has_half and (clamped := clamped_weights(model)):
+        return Remedy(f"{describe_clamping(clamped)}. Make the half file with lower_precision.")
+    return None
 
 
 def _for_a_half_file(found: Findings, target: Target | None) -> Remedy:

@@ -26,7 +26,9 @@ from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
+from ..onnx.files.parts import split_into_parts
 from ..onnx.files.weights import require_weights
+from ..onnx.graph.custom_ops import CustomOps
 from ..onnx.graph.metadata import note_names
 from ..onnx.graph.nodes import opset_of
 from ..onnx.graph.random_numbers import fix_draws, fixed_draws
@@ -37,6 +39,8 @@ from ..reports.explanation import Explanation, explain_model
 from ..reports.progress import Progress
 from ..reports.verdict import Output, Remedy, Verdict
 from ..rules.lattice import FLOATS, dtype_name
+from ..runtime.feeds import checked_feeds, fed_inputs
+from ..runtime.file_parts import has_untyped_results, type_custom_results, with_custom_ops
 from ..runtime.real.runner import (
     RealRunner,
     RunFile,
@@ -47,8 +51,9 @@ from ..runtime.real.runner import (
     started,
 )
 from ..runtime.rejection import Rejection, find_broken_fusion, find_rejection
-from ..samples.arrays import samples_or_random
+from ..samples.arrays import are_random
 from ..samples.calls import Call, numbered
+from ..samples.file_samples import parts_with_samples
 from ..targets.onnxruntime_arm64.backend import OnnxruntimeArm64
 from ..targets.onnxruntime_cpu.backend import OnnxruntimeCpu
 from ..targets.portable.fusion_guards import lacks_a_guard
@@ -72,6 +77,7 @@ def verify(
     target: str | Target | None = None,
     runner: str | RunFile | None = None,
     progress: bool = False,
+    custom_ops: CustomOps | None = None,
 ) -> Verdict:
     """Runs an ONNX graph with true half rounding after every op, and compares it with eager.
 
@@ -94,10 +100,11 @@ def verify(
             also the default ``target``. Or ``runner(path, feeds)``, which runs the file with an
             array for each input's name, and returns the outputs.
         progress: Whether to print each step on stderr.
+        custom_ops: A function for each op that onnxruntime lacks, as in `lower_precision`.
     """
     model = as_module(model)
     _check_arguments(model, tolerance, metric, runner)
-    is_file, is_random = not isinstance(model, torch.nn.Module | ExportedProgram), False
+    is_file = not isinstance(model, torch.nn.Module | ExportedProgram)
     if samples is not None and (args is not None or kwargs is not None):
         raise InputError("verify takes either samples, or args and kwargs. Leave one out.")
     is_named, target = target is not None, target or target_of_runner(runner)
@@ -107,6 +114,9 @@ def verify(
         getattr(onnx_program, "exported_program", None),
     )
     require_weights(graph)
+    whole, graph = graph, with_custom_ops(graph, custom_ops)
+    sample = args if args is not None else kwargs
+    samples_of_a_file = samples if sample is None else [sample]
     backend = backend_for(target, opset_of(graph)) if target else None
     if (
         runner is None
@@ -123,7 +133,7 @@ def verify(
         if rejection:
             return _rejected(rejection, graph, target)
 
-        casts = explain_model(graph, source)
+        casts = explain_model(whole, source)
         recorded = casts.lowering
         is_lowered = recorded is not None or "precision" in casts.by_reason
         if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
@@ -134,13 +144,15 @@ def verify(
             given = _given_samples(model, args, kwargs, samples)
             cases = read_cases(model, given, is_lowered, graph)
         else:
-            reference = _reference_of(graph if _is_same(model, onnx_program) else model)
-            sample = args if args is not None else kwargs
-            given, is_random = samples_or_random(
-                reference.model, samples if sample is None else [sample]
-            )
-            cases, graph = reference.cases(given), _comparable(graph)
-            onnx_program = graph if fixed_draws(reference.model) else onnx_program
+            original = whole if _is_same(model, onnx_program) else as_model(model, "verify")
+            parts, given = parts_with_samples(original, samples_of_a_file, custom_ops)
+            with graph_work():
+                reference = ModelReference(float32_form(parts.core))
+                core = split_into_parts(graph).core
+            is_edited = core is not graph or bool(fixed_draws(reference.model))
+            cases, graph = reference.cases(given), _comparable(core)
+            onnx_program = graph if is_edited else onnx_program
+        cases = _typing_custom_results(cases, graph, source)
         checker = Checker(graph, source, backend, tolerance, metric, is_lowered)
         steps = Progress(progress)
         with file_of(onnx_program, graph) if run_file else contextlib.nullcontext("") as path:
@@ -170,7 +182,7 @@ def verify(
         not_simulated=tally.not_simulated,
         unsimulated_target=None if target else _target_that_rounds_more(graph),
         reference="file" if is_file else "eager",
-        random_inputs=is_random,
+        random_inputs=is_file and are_random(samples_of_a_file),
         missing_metric=recorded.metric if recorded and metric is None else None,
     )
 
@@ -179,10 +191,14 @@ def _is_same(first: object, second: object) -> bool:
     return first is second or (isinstance(first, str | os.PathLike) and first == second)
 
 
-@graph_work()
-def _reference_of(given: AnyModel) -> ModelReference:
-    require_weights(model := as_model(given, "verify"))
-    return ModelReference(float32_form(model))
+def _typing_custom_results(
+    cases: Iterator[Reference], graph: ir.Model, source: ExportedProgram | None
+) -> Iterator[Reference]:
+    for case in cases:
+        if has_untyped_results(graph):
+            inputs = fed_inputs(graph)
+            type_custom_results(graph, checked_feeds(inputs, case.feeds(inputs, source)))
+        yield case
 
 
 @graph_work()

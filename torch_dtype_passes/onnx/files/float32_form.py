@@ -9,6 +9,8 @@ import onnx_ir as ir
 from ...errors import DtypeError
 from ...formats.keys import FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, TARGET_KEY
 from ..graph.builder import note_opset
+from ..graph.contrib import is_in_onnx
+from ..graph.custom_ops import is_custom
 from ..graph.metadata import note_names, onnx_origin
 from ..graph.nodes import (
     ONNX_HALVES,
@@ -16,10 +18,11 @@ from ..graph.nodes import (
     constant_to_weight,
     is_op,
     operand,
+    opset_of,
     set_dtype,
     values_in,
 )
-from ..passes.check_validity import blaming_invalid_nodes, require_valid
+from ..passes.check_validity import blaming_invalid_nodes, find_invalid, require_valid
 from ..passes.inline_functions import InlineFunctions
 from ..passes.label_casts import LabelCasts
 from ..passes.make_names_unique import MakeNamesUnique
@@ -29,6 +32,8 @@ from ..pipeline import Pass, run_pipeline
 from .normalize import infer_shapes
 from .weights import LARGEST_SMALL_WEIGHT, converted, load_small_weights
 
+# In the meta of a custom node: the dtypes that its operands and results had, and must have again.
+GIVEN_DTYPES = "given_dtypes"
 _NAME_A_DTYPE = (
     "to dtype output_dtype output_datatype stash_type precision softmax_precision".split()
 )
@@ -68,6 +73,12 @@ def float32_form(given: ir.Model) -> Float32Form:
             note_names,
             functools.partial(require_valid, types=False),
             load_small_weights,
+        ]
+        run_pipeline(passes, model)
+        # In float32 it no longer matters which values a converter forgot, or wrongly called half.
+        is_broken = _has_halves(model) and find_invalid(model) is not None
+        halves = _widen_without_stored_types(model) if is_broken else {}
+        passes = [
             infer_shapes,
             SettleDtypes(repair=model.producer_name == "pytorch"),
             MakeNamesUnique(),
@@ -76,10 +87,7 @@ def float32_form(given: ir.Model) -> Float32Form:
             _lift_large_constants,
         ]
         run_pipeline(passes, model)
-        halves = {
-            v: v.dtype for v in values_in(model) if v.dtype is not None and v.dtype in ONNX_HALVES
-        }
-        _widen(model, halves)
+        halves |= _widen(model)
         run_pipeline([LabelCasts(), RemoveRedundantCasts()], model)
     return Float32Form(model, halves, hide_overridable_weights(model))
 
@@ -114,12 +122,37 @@ def _holds_a_weight(node: ir.Node) -> bool:
     return is_matrix or tensor.size > LARGEST_SMALL_WEIGHT
 
 
-def _widen(model: ir.Model, halves: dict[ir.Value, DataType]) -> None:
+def _has_halves(model: ir.Model) -> bool:
+    casts = (
+        node.attributes.get_int("to") for node in model.graph.all_nodes() if is_op(node, "Cast")
+    )
+    return not ONNX_HALVES.isdisjoint((*casts, *(value.dtype for value in values_in(model))))
+
+
+def _widen_without_stored_types(model: ir.Model) -> dict[ir.Value, DataType]:
+    """Keeps only the dtypes of the interface, of weights, and of ops that have no schema."""
+    for value in (value for value in values_in(model) if value.const_value is not None):
+        set_dtype(value, value.const_value.dtype)  # type: ignore[union-attr]
+    halves = _widen(model, everywhere=True)
+    for node in model.graph.all_nodes():
+        for value in node.outputs if is_in_onnx(node.domain, node.op_type, opset_of(model)) else ():
+            if isinstance(value.type, ir.TensorType) and value not in model.graph.outputs:
+                value.type = value.shape = None
+    return halves
+
+
+def _widen(model: ir.Model, everywhere: bool = False) -> dict[ir.Value, DataType]:
+    """Returns the dtype that each half value had."""
+    halves = {
+        v: v.dtype for v in values_in(model) if v.dtype is not None and v.dtype in ONNX_HALVES
+    }
+    for node in (node for node in model.graph if is_custom(node, model)):
+        node.meta.setdefault(GIVEN_DTYPES, [v and v.dtype for v in (*node.inputs, *node.outputs)])
     for value in halves:
         set_dtype(value, DataType.FLOAT)
         if value.const_value is not None:
             value.const_value = converted(value.const_value, DataType.FLOAT)
-    for node in model.graph.all_nodes() if halves else ():
+    for node in model.graph.all_nodes() if halves or everywhere else ():
         if is_op(node, "BitCast") and not halves.keys().isdisjoint((operand(node), *node.outputs)):
             raise DtypeError.at(
                 onnx_origin(node),
@@ -132,3 +165,4 @@ def _widen(model: ir.Model, halves: dict[ir.Value, DataType]) -> None:
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in ONNX_HALVES:
                 wide = ir.tensor(attribute.value.numpy().astype(np.float32))
                 node.attributes[name] = ir.AttrTensor(name, wide)
+    return halves

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from torch.onnx import ONNXProgram
 
 from ...errors import InputError
+from .maps import has_maps, hide_maps
 from .nesting import require_shallow, subgraphs_of, too_deep
 from .normalize import has_sparse_tensors, make_dense, tidied_copy, tidy
 from .weights import find_data_beside
@@ -57,8 +58,10 @@ def _read(path: Path) -> onnx.ModelProto:
 
 def _from_proto(given: onnx.ModelProto, what: str) -> ir.Model:
     proto = given
-    if any(map(has_sparse_tensors, subgraphs_of(given, what))):  # onnx-ir would drop them.
+    # onnx-ir would drop the first, and refuse the second.
+    if any(map(has_sparse_tensors, subgraphs_of(given, what))) or has_maps(given):
         (proto := onnx.ModelProto()).CopyFrom(given)
+        hide_maps(proto)
         for graph in subgraphs_of(proto, what):
             make_dense(graph)
     try:

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from ..graph.builder import Builder
 from ..graph.metadata import every_node
-from ..graph.nodes import DataType, constant_to_weight, every_graph, is_op, opset_of
+from ..graph.nodes import DataType, constant_to_weight, every_graph, is_op, opset_of, values_in
 from ..passes.check_validity import find_invalid
 from .weights import follow_links_into_a_cache, without_large_weights
 
@@ -65,6 +65,9 @@ def tidy(model: ir.Model) -> ir.Model:
     _name_the_domains(model)
     _sort(model)
     follow_links_into_a_cache(model)
+    for value in values_in(model):  # Paddle and others store a dynamic axis as -1.
+        if value.shape is not None and any(map(_is_negative, value.shape)):
+            value.shape = ir.Shape([None if _is_negative(size) else size for size in value.shape])
     for node in every_node(model):
         while node.inputs and node.inputs[-1] is None:
             node.resize_inputs(len(node.inputs) - 1)
@@ -83,6 +86,10 @@ def tidy(model: ir.Model) -> ir.Model:
     if culprit is not None and not culprit.attributes.get_int("ceil_mode"):
         _forget_stale_shapes(model)
     return model
+
+
+def _is_negative(size: int | ir.SymbolicDim) -> bool:
+    return isinstance(size, int) and size < 0
 
 
 def infer_shapes(model: ir.Model) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,26 @@ import onnx_ir as ir
 from torch.onnx import ONNXProgram
 
 from ...atomic import data_paths, is_stream, staged
+from ..graph.contrib import is_in_onnx
+from ..graph.nodes import is_op, opset_of
+from .maps import hides_maps, restore_maps
 from .weights import external_tensors, load_all_weights, load_weights_from
 
 
 class AtomicProgram(ONNXProgram):
-    """An ONNXProgram whose `save` leaves the old files as they were if it fails."""
+    """An ONNXProgram whose `save` leaves the old files as they were if it fails.
+
+    Attributes:
+        stores_shapes: Whether the file has the types and shapes that ONNX can infer. They can
+            outweigh what half saves in a small model.
+    """
+
+    stores_shapes = True
+
+    @property
+    def model_proto(self) -> onnx.ModelProto:
+        model = self.model if self.stores_shapes else _without_shapes(self.model.clone())
+        return restore_maps(ir.to_proto(model))
 
     def save(
         self,
@@ -27,7 +43,7 @@ class AtomicProgram(ONNXProgram):
         is_file = isinstance(destination, str | os.PathLike) and not is_stream(destination)
         if is_file:
             load_weights_from(self.model, [Path(destination), *data_paths(destination)])
-        model = self.model.clone()
+        model = self.model.clone() if self.stores_shapes else _without_shapes(self.model.clone())
         graph = model.graph
         if keep_initializers_as_inputs:
             graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])
@@ -35,11 +51,31 @@ class AtomicProgram(ONNXProgram):
             graph.initializers.clear()
         if not is_file:
             load_all_weights(model)
-            onnx.save(ir.to_proto(model), destination)
+            onnx.save(restore_maps(ir.to_proto(model)), destination)
             return
         with staged(destination) as path:
             ONNXProgram(model, None).save(path, external_data=external_data)
             _require_whole_data(path, destination)
+            if hides_maps(model):
+                proto = onnx.load(path, format="protobuf", load_external_data=False)
+                path.write_bytes(restore_maps(proto).SerializeToString())
+
+
+def has_stored_shapes(model: ir.Model) -> bool:
+    return any(value.shape is not None for value in _inferable(model))
+
+
+def _without_shapes(model: ir.Model) -> ir.Model:
+    for value in _inferable(model):
+        value.type = value.shape = None
+    return model
+
+
+def _inferable(model: ir.Model) -> Iterator[ir.Value]:
+    """A cast's result keeps its shape, from which `explain` tells the bytes that it moves."""
+    for node in model.graph.all_nodes():
+        if is_in_onnx(node.domain, node.op_type, opset_of(model)) and not is_op(node, "Cast"):
+            yield from (value for value in node.outputs if not value.is_graph_output())
 
 
 def _require_whole_data(path: Path, destination: Any) -> None:

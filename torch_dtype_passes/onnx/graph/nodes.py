@@ -176,12 +176,15 @@ def new_constant(array: np.ndarray, before: ir.Node) -> ir.Value:
     return value
 
 
+def renamable(tensor: Any) -> ir.TensorProtocol:
+    """Wraps a tensor, which would take its value's name though it may lie in the user's proto."""
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
+
+
 def constant_to_weight(node: ir.Node) -> None:
     (result,), graph, tensor = node.outputs, node.graph, node.attributes["value"].as_tensor()
     assert graph is not None
-    # A tensor takes its value's name, and this one may lie in the user's proto.
-    own = ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
-    graph.register_initializer(weight := ir.val(result.name, const_value=own))
+    graph.register_initializer(weight := ir.val(result.name, const_value=renamable(tensor)))
     result.replace_all_uses_with(weight)
     graph.remove(node)
 

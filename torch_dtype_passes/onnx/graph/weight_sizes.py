@@ -1,18 +1,34 @@
 """How much room a model's weights take, in its file and in a runtime's memory."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
-from .nodes import READS_SHAPE, DataType, is_op
+from .nodes import READS_SHAPE, DataType, constant_of, is_op, values_in
 
 
 def weight_bytes(model: ir.Model) -> tuple[int, int]:
     """Returns the bytes as stored, and once a runtime has folded the weights' casts on loading."""
     stored = loaded = 0
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if (tensor := value.const_value) is not None:
-            stored += tensor.nbytes
-            loaded += int(tensor.size * sum(dtype.itemsize for dtype in _dtypes_read(value)))
+    for value, tensor in _weights(model):
+        stored += tensor.nbytes
+        loaded += int(tensor.size * sum(dtype.itemsize for dtype in _dtypes_read(value)))
     return stored, loaded
+
+
+def quantized_bytes(model: ir.Model) -> int:
+    numbers = (tensor for _, tensor in _weights(model) if tensor.dtype != DataType.BOOL)
+    return sum(tensor.nbytes for tensor in numbers if tensor.dtype.bitwidth <= 8)
+
+
+def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """Yields the initializers, and the tensors that Constant nodes hold."""
+    for value in values_in(model):
+        tensor = value.const_value if value.is_initializer() else constant_of(value)
+        if tensor is None or tensor.dtype == DataType.STRING:
+            continue
+        if value.is_initializer() or tensor.size > 1:
+            yield value, tensor
 
 
 def _dtypes_read(value: ir.Value) -> set[DataType]:

@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from ...errors import DtypeError, InputError
 from ...origin import Origin
+from ..files.maps import restore_maps
 from ..files.weights import without_large_weights
 from ..graph.contrib import is_in_onnx
+from ..graph.custom_ops import is_custom
 from ..graph.metadata import describe_node, onnx_origin
 from ..graph.nodes import bodies, opset_of
 from ..graph.signatures import signature_of
@@ -74,12 +76,12 @@ def find_invalid(
     model: ir.Model, *, types: bool = True, takes_any_op: bool = False
 ) -> Invalid | None:
     """Returns the node at fault, if the checker names one, and the checker's reason."""
-    proto, nodes = _without_weights(model), list[ir.Node]()
+    proto, nodes = restore_maps(_without_weights(model)), list[ir.Node]()
     for own, copy in _pairs(model.graph, proto.graph):
         copy.name = f"#{len(nodes)}#"
         nodes.append(own)
         is_own = takes_any_op and not onnx.defs.has(own.op_type)
-        is_called = own.op_identifier() in model.functions
+        is_called = own.op_identifier() in model.functions or is_custom(own, model)
         if reason := None if is_own or is_called else _malformed(own, opset_of(model)):
             return own, reason
         # Runtimes have put ops of their own into ONNX's domain.

@@ -13,8 +13,9 @@ import onnx_ir as ir
 import torch
 
 from ...errors import DtypeError
-from ..graph.metadata import onnx_origin
+from ..graph.metadata import describe_node, onnx_origin
 from ..graph.nodes import (
+    ONNX_HALVES,
     TO_ONNX,
     TO_TORCH,
     DataType,
@@ -29,8 +30,11 @@ from ..graph.nodes import (
     onnx_dtype_name,
     operand,
     opset_of,
+    values_in,
 )
 from ..graph.signatures import Signature, signature_of
+
+FOR_MIXED_HALVES = "Repair the file with lower_precision, or with torch-dtype-passes lower"
 
 
 class SettleDtypes(ir.passes.InPlacePass):
@@ -42,21 +46,25 @@ class SettleDtypes(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         before, given = _typing(model), set(model.graph.all_nodes())
+        names = {} if self._repair else {value: value.name for value in values_in(model)}
         _infer_graph(model.graph, opset_of(model))
         for cast in () if self._repair else model.graph.all_nodes():
             if cast not in given:
-                raise _mismatch(cast)
+                raise _mismatch(cast, names[operand(cast)])
         return ir.passes.PassResult(model, _typing(model) != before)
 
 
-def _mismatch(cast: ir.Node) -> DtypeError:
+def _mismatch(cast: ir.Node, name: str | None) -> DtypeError:
+    """``name`` is what the user's file calls the operand, which the cast may have renamed."""
     source, result = operand(cast), cast.outputs[0]
     node = next(iter(result.consumers()), None) or source.producer() or cast
     return DtypeError.at(
         onnx_origin(node),
-        f"the graph is invalid at {node.name!r}: {source.name!r} is "
+        f"the graph is invalid at {describe_node(node)}: {name!r} is "
         f"{onnx_dtype_name(source.dtype)} where {onnx_dtype_name(result.dtype)} belongs",
-        "Export the model again, or add the missing Cast",
+        FOR_MIXED_HALVES
+        if {source.dtype, result.dtype} <= ONNX_HALVES | {DataType.FLOAT}
+        else "Export the model again, or add the missing Cast",
     )
 
 

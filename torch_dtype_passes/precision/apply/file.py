@@ -4,12 +4,15 @@ from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
+from ...onnx.files.float32_form import GIVEN_DTYPES
 from ...onnx.files.weights import converted
 from ...onnx.graph.nodes import (
+    ONNX_HALVES,
     READS_SHAPE,
     DataType,
     bodies,
     cast_before,
+    cast_result,
     constant_of,
     is_op,
     new_cast,
@@ -140,3 +143,18 @@ class HalfRewriter:
 
 def _reads_any(node: ir.Node) -> bool:
     return is_op(node, "Cast", *READS_SHAPE)
+
+
+def restore_custom_dtypes(model: ir.Model) -> None:
+    """Gives a custom op the half operands and results that it had. It may know no others."""
+    for node in [node for node in model.graph if GIVEN_DTYPES in node.meta]:
+        values = (*node.inputs, *node.outputs)
+        for position, (value, dtype) in enumerate(
+            zip(values, node.meta[GIVEN_DTYPES], strict=True)
+        ):
+            if value is None or dtype not in ONNX_HALVES:
+                continue
+            if value.producer() is node:
+                cast_result(value, dtype, "precision")
+            else:
+                node.replace_input_with(position, cast_before(node, value, dtype, "precision"))

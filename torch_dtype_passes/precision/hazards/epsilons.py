@@ -13,9 +13,11 @@ _MAGNITUDES = Kind.MEAN | Kind.SUM | Kind.LENGTH | Kind.POWER | Kind.SIGN | Kind
 @hazard(rank=30)
 def epsilon_formulas(facts: Facts) -> Iterator[tuple[Op, str]]:
     shifts = {op for op in facts.view.candidates if _shifts_by_an_epsilon(facts, op)}
+    statistics = _statistics(facts) if shifts else set()
 
     def magnitudes_before(op: Op) -> list[Op]:
-        return [given for given in op.data if len(given.users) == 1 and given.kind in _MAGNITUDES]
+        own = (given for given in op.data if len(given.users) == 1 and given.kind in _MAGNITUDES)
+        return [*own, *statistics.intersection(op.data)]
 
     def uses_after(op: Op) -> list[Op]:
         """Follows the value until it meets another, or has an ordinary size again."""
@@ -25,6 +27,19 @@ def epsilon_formulas(facts: Facts) -> Iterator[tuple[Op, str]]:
 
     for op in (*reachable(shifts, magnitudes_before), *reachable(shifts, uses_after)):
         yield op, "it is part of a formula with a small epsilon"
+
+
+def _statistics(facts: Facts) -> set[Op]:
+    """Returns the sums and means, and what is computed from those alone.
+
+    Flax writes a variance as ``mean(x * x) - mean(x) ** 2``, where half's digits all cancel.
+    """
+    found: set[Op] = set()
+    for op in facts.view.candidates:
+        is_derived = op.float_inputs and found.issuperset(op.float_inputs)
+        if op.kind in Kind.SUM | Kind.MEAN or is_derived:
+            found.add(op)
+    return found
 
 
 def _shifts_by_an_epsilon(facts: Facts, op: Op) -> bool:

@@ -27,10 +27,7 @@ def front_ends_and_heads(facts: Facts) -> Iterator[tuple[Op, str]]:
 
     idle_front = front - _after(working)
     computing = [op for op in idle_front if op.kind not in Kind.EXACT | Kind.SOURCE]
-    logarithms = (op for op in front if op.kind is Kind.LOG)
-    squares = (op for op in front if op.kind is Kind.LENGTH or (op.power or 0) > 1)
-    powers = _after(squares) & _before(logarithms)
-    for op in (_after(computing) & _before(computing) & idle_front) | powers:
+    for op in _after(computing) & _before(computing) & idle_front:
         yield op, "it is in a front end that has no learned weights"
 
     idle_head = head - front - _before(working)

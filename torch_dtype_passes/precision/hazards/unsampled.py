@@ -1,7 +1,6 @@
 """Values whose size the samples say nothing about, and what follows from them."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -17,42 +16,34 @@ _SUMS = Kind.SUM | Kind.SCAN | Kind.SUM_OF_POWERS | Kind.LENGTH | Kind.PRODUCT
 @hazard(rank=60)
 def sums_over_dynamic_axes(facts: Facts) -> Iterator[tuple[Op, str]]:
     if facts.half == torch.float16:  # bfloat16 has the range for any sum.
-        for op in _until_normalized(facts, functools.partial(_sums_a_dynamic_axis, facts)):
+        for op in _from_a_sum_until_normalized(facts):
             yield op, "a sum over a dynamic axis can outgrow the samples' values"
 
 
 @hazard(rank=61)
 def branches_not_taken(facts: Facts) -> Iterator[tuple[Op, str]]:
-    def is_unmeasured(op: Op) -> bool:
-        return op.is_float and op.kind not in Kind.SOURCE and op not in facts.ranges.largest
-
-    def has_such_a_branch(op: Op) -> bool:
-        inner = (inner for body in op.bodies for inner in body)
-        return any(is_unmeasured(op) or has_such_a_branch(op) for op in inner)
-
-    for op in (
-        *filter(is_unmeasured, facts.view.ops),
-        *_until_normalized(facts, has_such_a_branch),
-    ):
-        yield op, "it is in or after a branch that no sample took"
+    for op in facts.view.ops:
+        if op.is_float and op.kind not in Kind.SOURCE and op not in facts.ranges.largest:
+            yield op, "it is in a branch that no sample took"
 
 
 def _sums_a_dynamic_axis(facts: Facts, op: Op) -> bool:
     # Weights that a softmax made add up to 1 at any length.
     is_average = op.kind is Kind.PRODUCT and any(f.source.acts_as is Kind.SOFTMAX for f in op.data)
     is_average |= facts.ranges.averages.get(op, False)
-    return op.kind in _SUMS and not is_average and any(isinstance(n, str) for n in op.reduced)
+    is_a_sum = op.kind in _SUMS and any(isinstance(n, str) for n in op.reduced)
+    return (is_a_sum or op in facts.ranges.growing) and not is_average
 
 
-def _until_normalized(facts: Facts, starts: Callable[[Op], bool]) -> Iterator[Op]:
-    """Yields each op from a start on, up to and including the op that bounds its values again."""
+def _from_a_sum_until_normalized(facts: Facts) -> Iterator[Op]:
+    """Yields each op from such a sum on, through the op that bounds its values again."""
     unknown: set[Op] = set()
     counts: set[Op] = set()  # What grows with the same axes, and so can divide it out.
     for op in facts.view.ops:
         is_count = op.kind is Kind.SIZE or (op.kind is Kind.SUM and not op.is_float)
         if is_count or (op.inputs and counts.issuperset(op.inputs)):
             counts.add(op)
-        if op.is_float and starts(op):
+        if op.is_float and _sums_a_dynamic_axis(facts, op):
             unknown.add(op)
             yield op
         elif not unknown.isdisjoint(op.inputs) and op.kind is not Kind.FILL:

@@ -19,7 +19,8 @@ from ...formats.keys import FLOAT32_KEY, ON_CPU_KEY, TARGET_KEY
 from ...formats.lowering_record import LoweringRecord
 from ...formats.plan import OpId, PlannedScale, PrecisionPlan
 from ...onnx.files.float32_form import Float32Form, hide_overridable_weights
-from ...onnx.files.save import AtomicProgram
+from ...onnx.files.parts import Parts
+from ...onnx.files.save import AtomicProgram, has_stored_shapes
 from ...onnx.files.weights import load_weights_that_fit
 from ...onnx.graph.contractions import Shapes
 from ...onnx.graph.metadata import forget_names, onnx_module_stack, onnx_origin, store_example_sizes
@@ -34,14 +35,16 @@ from ...onnx.graph.nodes import (
     values_in,
 )
 from ...onnx.graph.random_numbers import fix_draws, fixed_draws, other_draws
+from ...onnx.graph.weight_sizes import weight_bytes
 from ...onnx.optimizer import whole_op_passes
 from ...onnx.passes.check_validity import require_valid
+from ...onnx.passes.replace_dtypes import require_interface
 from ...onnx.pipeline import run_pipeline
 from ...runtime.interpreter import run_unchanged
 from ...runtime.rounding import rounded
 from ...samples.arrays import as_result
 from ...targets.target import backend_for
-from ..apply.file import HalfIo, HalfRewriter
+from ..apply.file import HalfIo, HalfRewriter, restore_custom_dtypes
 from ..apply.file_scales import rescale_model
 from ..apply.program_interface import select_io
 from ..options import Options
@@ -55,16 +58,22 @@ class FileSource(Source):
     """Lowers an ONNX model. Its results are ONNXPrograms that are legalized for the target.
 
     Args:
+        form: Of the core of ``parts``.
         original: Runs the user's model, if ``form`` is that of a fused or a converted one.
     """
 
     has_eager = False
 
     def __init__(
-        self, form: Float32Form, options: Options, original: ModelReference | None = None
+        self,
+        form: Float32Form,
+        parts: Parts,
+        options: Options,
+        original: ModelReference | None = None,
     ) -> None:
         _require_lowerable(model := form.model, options.half)
-        self._original = original
+        self._original, self._parts = original, parts
+        self.weight_bytes, _ = weight_bytes(parts.core)
         self.reference, self._options = ModelReference(form), options
         self.backend = backend_for(options.target, opset_of(model))
         self.view = GraphView(model, self.backend.has_contrib_norms)
@@ -72,7 +81,7 @@ class FileSource(Source):
         self._ops = {name: op for op, name in self.ids.items()}
         self.candidates, self.known_ids = [self.ids[op] for op in self.view.candidates], self._ops
         self.is_repair, self.fingerprint = bool(form.halves), self._fingerprint()
-        self._half_io = _half_io_by_name(form, options.half, options.lower_io)
+        self._half_io = _half_io_by_name(form, options, parts.borders)
         inputs, outputs = (
             [TO_TORCH.get(self._half_io.get(value.name)) for value in values]
             for values in (model.graph.inputs, model.graph.outputs)
@@ -118,7 +127,10 @@ class FileSource(Source):
         hide_overridable_weights(model)
         halves = {twins[value]: dtype for value, dtype in form.halves.items() if value in twins}
         source = FileSource(
-            dataclasses.replace(form, model=model, halves=halves), self._options, self._original
+            dataclasses.replace(form, model=model, halves=halves),
+            self._parts,
+            self._options,
+            self._original,
         )
         source.scaled = {
             name for op, name in source.ids.items() if source.view.nodes[op] in touched
@@ -133,7 +145,11 @@ class FileSource(Source):
         graph = model
         if fixed_draws(self.reference.model):
             graph, _ = self._lowered(plan, weights, floors, has_fixed_draws=True)
-        return Lowered(AtomicProgram(model, None), graph, _weight_share(model), share)
+        with graph_work():
+            require_interface(whole := self._parts.around(model), backend=self.backend)
+        result = AtomicProgram(whole, None)
+        result.stores_shapes = has_stored_shapes(self._parts.core)
+        return Lowered(result, graph, _weight_share(model), share)
 
     @graph_work()
     def _lowered(
@@ -161,6 +177,7 @@ class FileSource(Source):
             rewriter.narrow(twins[value])
         rewriter.store_in_half({twins[value] for value in weights})
         rewriter.add_casts(self._half_io)
+        restore_custom_dtypes(model)
         if has_fixed_draws:
             fix_draws(model)
         run_pipeline([*whole_op_passes(self.backend.has_contrib_norms), remove_unused_nodes], model)
@@ -196,17 +213,18 @@ def _numbered(view: GraphView) -> Iterator[tuple[Op, OpId]]:
         yield op, (op.origin.module, f"{op.name}#{counts[op.origin.module, op.name]}")
 
 
-def _half_io_by_name(
-    form: Float32Form, half: torch.dtype, lower_io: bool | tuple[str, ...]
-) -> HalfIo:
+def _half_io_by_name(form: Float32Form, options: Options, borders: set[str | None]) -> HalfIo:
     """Returns the model's own half inputs and outputs, and those that ``lower_io`` selects."""
     values = [*form.model.graph.inputs, *form.model.graph.outputs]
     floats = {
-        i: {str(v.name)} for i, v in enumerate(values) if v.type == ir.TensorType(DataType.FLOAT)
+        i: {str(v.name)}
+        for i, v in enumerate(values)
+        if v.type == ir.TensorType(DataType.FLOAT) and v.name not in borders
     }
     values += (form.model.graph.initializers[name] for name in form.overridable)
     own = {value.name: form.halves[value] for value in values if value in form.halves}
-    return own | {values[position].name: TO_ONNX[half] for position in select_io(floats, lower_io)}
+    selected = select_io(floats, options.lower_io)
+    return own | {values[position].name: TO_ONNX[options.half] for position in selected}
 
 
 def _require_lowerable(model: ir.Model, half: torch.dtype) -> None:

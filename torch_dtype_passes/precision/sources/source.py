@@ -53,6 +53,7 @@ class Source(abc.ABC):
         is_repair: Whether the given model had half in it already.
         has_eager: Whether the right answer is eager's, and not the graph's own.
         has_fixed_draws: Whether its graphs all draw the same random numbers, which are not eager's.
+        weight_bytes: For a file, what its weights take as it was given.
         export_ids: For a program, how its export names the same ops.
     """
 
@@ -69,6 +70,7 @@ class Source(abc.ABC):
     is_repair: bool
     has_eager: bool
     has_fixed_draws: bool = False
+    weight_bytes: int | None = None
     export_ids: ExportIds | None = None
 
     @abc.abstractmethod

@@ -24,6 +24,7 @@ from .workarounds import (
     eye_of_any_size,
     in_lower_case,
     in_two_dimensions,
+    name_the_axes,
     skip_for_a_scalar,
     wrap_bytes,
 )
@@ -46,6 +47,7 @@ class TensorRtRtx(Backend):
             "Cast": wrap_bytes,
             "Einsum": in_lower_case,
             "EyeLike": eye_of_any_size,
+            "Squeeze": name_the_axes,
             "ReduceLogSumExp": subtract_the_maximum,
             **dict.fromkeys(("Attention", "LayerNormalization", "MaxPool"), drop_unused_outputs),
             **dict.fromkeys(TAKE_NO_VECTOR, in_two_dimensions),

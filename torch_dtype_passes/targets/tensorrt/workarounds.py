@@ -57,6 +57,20 @@ def skip_for_a_scalar(reduction: ir.Node) -> None:
         apply_rewrite(reduction, lambda op, x, *axes: op("Identity", x))
 
 
+def name_the_axes(squeeze: ir.Node) -> None:
+    """Gives a Squeeze without axes those that are always 1, since TensorRT needs a fixed rank."""
+    shape, op = operand(squeeze).shape, Builder(squeeze)
+    if len(squeeze.inputs) > 1 or "axes" in squeeze.attributes or shape is None:
+        return
+    if not (axes := [axis for axis, size in enumerate(shape) if size == 1]):
+        apply_rewrite(squeeze, lambda op, x: op("Identity", x))
+    elif op.opset < 13:
+        squeeze.attributes["axes"] = ir.AttrInt64s("axes", axes)
+    else:
+        squeeze.resize_inputs(2)
+        squeeze.replace_input_with(1, op.constant(axes, DataType.INT64))
+
+
 def in_lower_case(einsum: ir.Node) -> None:
     """Writes an Einsum's equation in lower case, since TensorRT takes no capital letter."""
     equation = einsum.attributes.get_string("equation", "")

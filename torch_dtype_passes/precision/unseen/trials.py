@@ -1,0 +1,158 @@
+"""Tries a choice of half ops on made inputs, and finds the ops at fault where it breaks down."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ...errors import DtypeError, InputError
+from ...formats.lowering_record import Trial
+from ...metrics.error import is_an_answer, share_of
+from ...metrics.sketches import subsample
+from ...onnx.graph.nodes import tensor_view
+from ...runtime.interpreter import is_float32, run_unchanged
+from ...runtime.single_nodes import Run
+from ..analysis import Analysis
+from ..calibration import Calibration
+from ..measurements import Measurements
+from ..ranges import largest_of
+from ..sensitivity import SimulatedPredictor
+from ..view.kinds import Kind
+from ..view.ops import Op
+from .made_inputs import MadeInput, at_other_levels, longer, signals_in
+
+_MOST_ELEMENTS = 1 << 26  # A sample with a larger value is not made longer, to bound the memory.
+_ROUNDINGS_OF_A_FAULT = 8  # An op whose own error is this many roundings is at fault.
+_MANY = 0.01  # Of a value's elements. Any tensor has a few near zero.
+
+
+class MadeInputTrials:
+    """Holds the inputs that are made from the loudest sample, with their float32 answers.
+
+    Args:
+        limit: The error beyond which half has broken down.
+        state: The positions of the inputs that the model feeds back, which stay as they are.
+    """
+
+    def __init__(
+        self, analysis: Analysis, calibration: Calibration, limit: float, state: Collection[int]
+    ) -> None:
+        self._analysis, self._calibration, self._limit = analysis, calibration, limit
+        self._reference = analysis.source.reference
+        inputs = list(self._reference.model.graph.inputs)
+
+        def signals(feeds: list[torch.Tensor]) -> set[int]:
+            return signals_in(feeds, inputs).difference(state)
+
+        self._feeds = max(
+            (calibration[number].feeds for number in range(len(calibration))),
+            key=lambda feeds: max((largest_of(feeds[i]) for i in signals(feeds)), default=0),
+        )
+        self._series = at_other_levels(self._feeds, signals(self._feeds))
+        self._answers: dict[str, list[torch.Tensor] | None] = {}
+        if max(map(math.prod, analysis.measurements.shapes.values())) <= _MOST_ELEMENTS:
+            self._add_longer(list(longer(self._feeds, inputs)))
+        self.results: list[Trial] = []
+
+    def _add_longer(self, inputs: list[MadeInput]) -> None:
+        """Also notes the sums that grow with the length, for the hazards."""
+        source, short = self._analysis.source, self._analysis.measurements
+        if inputs and len(self._calibration) > 1:
+            (short := Measurements(source)).add(self._feeds, "a sample")
+        for made in inputs:
+            long = Measurements(source)
+            if self._answer(made, functools.partial(long.add, what="a longer sample")):
+                self._series.append([made])
+                self._analysis.measurements.ranges.growing.update(short.sums_that_grow(long))
+
+    def _answer(
+        self, made: MadeInput, run: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
+    ) -> list[torch.Tensor] | None:
+        """Returns None if the float32 graph refuses the input, or is not finite on it."""
+        if made.description not in self._answers:
+            self._answers[made.description] = None
+            with contextlib.suppress(DtypeError, InputError):
+                outputs = run(made.feeds) if run else self._reference.run(made.feeds, run_unchanged)
+                self._answers[made.description] = outputs if is_an_answer(outputs) else None
+        return self._answers[made.description]
+
+    def faults(self, predictor: SimulatedPredictor, lowered: set[Op]) -> dict[Op, str]:
+        """Returns the groups to widen, and why. If there are none, ``results`` are final."""
+        found: dict[Op, str] = {}
+        self.results = []
+        for series in self._series:
+            for made in filter(self._answer, series):
+                error, widened = self._try(predictor, made, lowered - found.keys())
+                why = f"half breaks down on an input that is {made.description}"
+                found |= dict.fromkeys(widened, why)
+                self.results.append(trial_of(made.description, error, self._limit))
+                if error <= self._limit:
+                    break
+        return found
+
+    def _try(
+        self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]
+    ) -> tuple[float, set[Op]]:
+        """Returns the error once the ops at fault are widened, and those ops."""
+
+        def error_with(halves: set[Op]) -> float:
+            got, want = predictor.simulation.outputs(halves, made.feeds), self._answer(made)
+            return self._calibration.error_between(got, want) if got and want else math.inf
+
+        # A fault may show only faintly on this input, and fully on one like it or in a stream.
+        if (error := error_with(lowered)) <= self._limit / 4:
+            return error, set()
+        suspects = self._suspects(predictor, made, lowered)
+        cured = error_with(lowered - suspects) if suspects else error
+        return (cured, suspects) if is_a_cure(error, cured, self._limit) else (error, set())
+
+    def _suspects(
+        self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]
+    ) -> set[Op]:
+        """Returns the ops that lose their digits on exact operands, and those that feed them.
+
+        So are those that make or read a value which half cannot hold. No layer is among them.
+        """
+        half = torch.finfo(self._analysis.facts.half)
+        own, _ = predictor.own_errors(made.feeds, lowered)
+        off = {op for op in lowered if own[op] > (_ROUNDINGS_OF_A_FAULT * half.eps) ** 2}
+        found = off.union(*(op.float_inputs for op in off))
+        found.update(near for op in self._beyond_the_range(made) for near in (op, *op.users))
+        return {op for op in found & lowered if not op.is_layer or self._is_a_filter_bank(op)}
+
+    def _beyond_the_range(self, made: MadeInput) -> set[Op]:
+        """Returns the groups whose results overflow in half, or lose many small values."""
+        analysis, found = self._analysis, set[Op]()
+        half, view = torch.finfo(analysis.facts.half), analysis.source.view
+
+        def step(node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
+            results, op = run(operands), view.op_at[node.outputs[0]]
+            is_a_mask = op in analysis.facts.unmeasured or op in analysis.facts.masks.carriers
+            for result in map(tensor_view, filter(is_float32, () if is_a_mask else results)):
+                sizes = subsample(result).abs()
+                lost = share_of((sizes > 0) & (sizes < half.tiny / _ROUNDINGS_OF_A_FAULT))
+                if largest_of(result) > half.max or lost > _MANY:
+                    found.add(analysis.groups.group_of[op])
+            return results
+
+        self._reference.run(made.feeds, step)
+        return found
+
+    def _is_a_filter_bank(self, group: Op) -> bool:
+        """Whether it is a product with no negative weight, as mel filters are and no layer is."""
+        members, view = self._analysis.groups.members[group], self._analysis.source.view
+        tables = {w.source for op in members for w in op.weights if len(w.shape) > 1}
+        stored = [self._reference.stored(v) for v, op in view.op_at.items() if op in tables]
+        return group.kind is Kind.PRODUCT and bool(stored) and all(w.min() >= 0 for w in stored)
+
+
+def is_a_cure(before: float, after: float, limit: float) -> bool:
+    return after <= limit < before or after < before / 2
+
+
+def trial_of(inputs: str, error: float, limit: float) -> Trial:
+    return Trial(inputs, error if math.isfinite(error) else None, error <= limit)
