@@ -182,6 +182,25 @@ class IntegerSubject(Subject):
         return is_gross or gaps[-1].any()
 
 
+class WithScores(WithIntegers):
+    """Each score is near 1e-5, as a detector's are on most inputs."""
+
+    def forward(self, *args):
+        y = self.model(*args)
+        return (y.flatten()[::7].float() / y.float().std() - 12).sigmoid()
+
+
+class ScoreSubject(Subject):
+    kind, terms = "scores", MappingProxyType({"tolerance": 1e-2})
+
+    def wrap(self, model):
+        return WithScores(model)
+
+    def matters(self, outputs):
+        """The logits are off by a quarter of their spread."""
+        return not (outputs[0].log() - self.outputs[0].log()).square().mean().sqrt() <= 0.25
+
+
 def plant(subjects, count, rng):
     tallies = collections.defaultdict(collections.Counter)
     pairs = [(subject, fault) for subject in subjects for fault in subject.faults]
@@ -244,10 +263,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=400)
     parser.add_argument("--sound", type=int, default=1000, help="how many runs of sound graphs")
-    parser.add_argument("--kinds", nargs="+", default=["float", "integer", "metric"])
+    parser.add_argument("--kinds", nargs="+", default=["float", "integer", "metric", "scores"])
     options = parser.parse_args()
     quiet()
-    for kind, share in ((Subject, 1), (IntegerSubject, 4), (UnderAMetric, 4)):
+    for kind, share in ((Subject, 1), (IntegerSubject, 4), (UnderAMetric, 4), (ScoreSubject, 4)):
         if kind.kind in options.kinds:
             subjects = [kind(name, mode) for name in models.TINY for mode in models.HALF_MODES]
             torch.manual_seed(options.seed)

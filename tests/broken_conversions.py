@@ -2,8 +2,7 @@
 
 import numpy as np
 import onnx
-
-from .helpers import normal, parse_graph
+from helpers import normal, parse_graph
 
 WEIGHTS = {
     "w": normal(8, 8) / 3,

@@ -55,7 +55,7 @@ def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
     whole = {op for unit in view.units if not unit.is_broken(allowed) for op in unit.ops}
     casts = Casts(view, allowed)
     if any(op.is_layer for op in casts.lowered):
-        for region in list(_half_regions(view, casts.lowered)):
+        for region in list(connected_regions(view, casts.lowered)):
             if not any(op.is_layer for op in region):
                 casts.widen_if_cheaper(region)
         for unit in (unit for unit in cheap if casts.lowered.issuperset(unit.ops)):
@@ -66,15 +66,15 @@ def with_few_casts(view: View, allowed: Iterable[Op]) -> Casts:
     return casts
 
 
-def _half_regions(view: View, lowered: set[Op]) -> Iterator[list[Op]]:
-    """Yields the groups of half ops that float values connect."""
+def connected_regions(view: View, ops: set[Op]) -> Iterator[list[Op]]:
+    """Yields the groups of these ops that float values connect."""
 
     def neighbours(op: Op) -> list[Op]:
         users = op.users if op.is_float else ()
-        return [near for near in (*op.float_inputs, *users) if near in lowered]
+        return [near for near in (*op.float_inputs, *users) if near in ops]
 
     seen: set[Op] = set()
     for start in view.candidates:
-        if start in lowered and start not in seen:
+        if start in ops and start not in seen:
             seen.update(region := reachable([start], neighbours))
             yield region

@@ -1,7 +1,6 @@
 """What to do about a failing graph. An option is offered only after it was tried, and cured it."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
@@ -15,9 +14,11 @@ from ..exporter.exporter import Exporter
 from ..exporter.pipeline import legalized_copy
 from ..formats.keys import TARGET_KEY
 from ..onnx.files.clamped_weights import clamped_weights, describe_clamping
-from ..onnx.graph.metadata import every_node, onnx_origin
+from ..onnx.files.float32_form import has_halves
+from ..onnx.graph.metadata import every_node, has_eager_source, onnx_origin
 from ..onnx.graph.nodes import opset_of
 from ..onnx.legalization.widening import is_quantized
+from ..onnx.passes.check_validity import find_invalid
 from ..onnx.passes.settle_dtypes import FOR_MIXED_HALVES
 from ..origin import is_in_modules
 from ..reports.explanation import Explanation
@@ -48,10 +49,11 @@ def remedy_for_rejection(rejection: Rejection, model: ir.Model, target: Target |
         return _name_the_target(target)
     if rejection.kind == "crash":
         return Remedy("Check that dynamic_shapes covers these inputs, and export the model again.")
-    if TARGET_KEY not in model.metadata_props and re.search("float16|FLOAT16", rejection.reason):
-        return Remedy(f"{FOR_MIXED_HALVES}.")
     if TARGET_KEY in model.metadata_props:
         return Remedy("The graph was valid when it was exported. Leave out what changed it since.")
+    is_converted = has_halves(model) and not has_eager_source(model)
+    if is_converted and find_invalid(model, types=False) is None:
+        return Remedy(f"{FOR_MIXED_HALVES}.")
     return Remedy("Export the model through torch_dtype_passes.export.")
 
 

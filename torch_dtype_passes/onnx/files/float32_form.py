@@ -76,7 +76,7 @@ def float32_form(given: ir.Model) -> Float32Form:
         ]
         run_pipeline(passes, model)
         # In float32 it no longer matters which values a converter forgot, or wrongly called half.
-        is_broken = _has_halves(model) and find_invalid(model) is not None
+        is_broken = has_halves(model) and find_invalid(model) is not None
         halves = _widen_without_stored_types(model) if is_broken else {}
         passes = [
             infer_shapes,
@@ -122,7 +122,7 @@ def _holds_a_weight(node: ir.Node) -> bool:
     return is_matrix or tensor.size > LARGEST_SMALL_WEIGHT
 
 
-def _has_halves(model: ir.Model) -> bool:
+def has_halves(model: ir.Model) -> bool:
     casts = (
         node.attributes.get_int("to") for node in model.graph.all_nodes() if is_op(node, "Cast")
     )

@@ -29,6 +29,16 @@ def hides_maps(model: ir.Model) -> bool:
     return any(value.type is not None and value.dtype is None for value in values)
 
 
+def infer_shapes_beside_maps(model: ir.Model) -> None:
+    """Does for the main graph what onnx-ir's pass would, if it could read the result."""
+    proto = onnx.shape_inference.infer_shapes(restore_maps(ir.to_proto(model)))
+    hide_maps(proto)
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    for info in proto.graph.value_info:
+        if info.name in values and values[info.name].type is None:
+            ir.serde.deserialize_value_info_proto(info, values[info.name])
+
+
 def _innermost_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
     for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         kind = value.type

@@ -12,6 +12,7 @@ from ..graph.builder import Builder
 from ..graph.metadata import every_node
 from ..graph.nodes import DataType, constant_to_weight, every_graph, is_op, opset_of, values_in
 from ..passes.check_validity import find_invalid
+from .maps import hides_maps, infer_shapes_beside_maps
 from .weights import follow_links_into_a_cache, without_large_weights
 
 _GraphProto = onnx.GraphProto | onnx.FunctionProto
@@ -95,7 +96,10 @@ def _is_negative(size: int | ir.SymbolicDim) -> bool:
 def infer_shapes(model: ir.Model) -> None:
     """Fills in those that it did not store, as far as ONNX can tell them."""
     with without_large_weights(model):
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        if hides_maps(model):
+            infer_shapes_beside_maps(model)
+        else:
+            ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def _add_last_axis(stft: ir.Node) -> None:

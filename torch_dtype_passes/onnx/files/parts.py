@@ -4,11 +4,9 @@ Around it are the ops on strings, sequences and maps of the interface, and a cus
 They stay as they are, and the tensors at their borders keep their dtypes.
 """
 
-import contextlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from ..graph.custom_ops import USER_FUNCTION, is_custom
@@ -26,8 +24,7 @@ from ..graph.nodes import (
 from ..passes.inline_functions import InlineFunctions
 from ..passes.make_names_unique import MakeNamesUnique
 from .float32_form import hide_overridable_weights
-from .maps import hide_maps, restore_maps
-from .weights import without_large_weights
+from .normalize import infer_shapes
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ def split_into_parts(given: ir.Model, *, at_custom_ops: bool = True) -> Parts:
         return Parts(given, given)
     model = given.clone()
     InlineFunctions()(model)
-    _infer_types(model)
+    infer_shapes(model)
     graph = model.graph
     first = _first_nodes(graph)
     last = _last_nodes(graph) | (_final_custom_ops(model) if has_custom_ops else set())
@@ -98,16 +95,6 @@ def holds_no_numbers(value: ir.Value) -> bool:
     """Whether it is a sequence, a map, an optional or a tensor of strings."""
     is_a_tensor = value.type is None or isinstance(value.type, ir.TensorType)
     return not is_a_tensor or value.dtype == DataType.STRING
-
-
-def _infer_types(model: ir.Model) -> None:
-    with without_large_weights(model), contextlib.suppress(onnx.shape_inference.InferenceError):
-        proto = onnx.shape_inference.infer_shapes(restore_maps(ir.to_proto(model)))
-        hide_maps(proto)
-        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        for info in proto.graph.value_info:
-            if info.name in values and values[info.name].type is None:
-                ir.serde.deserialize_value_info_proto(info, values[info.name])
 
 
 def _first_nodes(graph: ir.Graph) -> set[ir.Node]:

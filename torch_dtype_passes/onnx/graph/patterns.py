@@ -27,6 +27,8 @@ from .nodes import (
 )
 
 GELU_OPSET = 20
+# In the meta of a node whose last digits matter: a pattern that ends in it does not become one op.
+AS_WRITTEN = "as_written"
 # The whole ops have float32 constants and statistics, which would not do for float64.
 PATTERN_DTYPES = frozenset({*ONNX_HALVES, DataType.FLOAT})
 _ROOT_OF_TWO_OVER_PI = math.sqrt(2 / math.pi)

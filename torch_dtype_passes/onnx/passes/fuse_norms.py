@@ -21,7 +21,15 @@ from ..graph.nodes import (
     operand,
     opset_of,
 )
-from ..graph.patterns import PATTERN_DTYPES, Norm, cast_reason_in, norm_at, norm_op, uncast
+from ..graph.patterns import (
+    AS_WRITTEN,
+    PATTERN_DTYPES,
+    Norm,
+    cast_reason_in,
+    norm_at,
+    norm_op,
+    uncast,
+)
 
 
 class FuseNorms(ir.passes.InPlacePass):
@@ -34,7 +42,8 @@ class FuseNorms(ir.passes.InPlacePass):
         for node in list(model.graph.all_nodes()):
             if node.graph is None or not (norm := norm_at(node)) or not _fits_the_op(norm):
                 continue
-            if op_type := norm_op(norm.is_centred, opset_of(model), self._has_contrib_norms):
+            op_type = norm_op(norm.is_centred, opset_of(model), self._has_contrib_norms)
+            if op_type and AS_WRITTEN not in norm.nodes[-1].meta:
                 _fuse(norm, op_type)
                 modified = True
         return ir.passes.PassResult(model, modified)

@@ -34,6 +34,7 @@ from ...onnx.graph.nodes import (
     tensor_view,
     values_in,
 )
+from ...onnx.graph.patterns import AS_WRITTEN
 from ...onnx.graph.random_numbers import fix_draws, fixed_draws, other_draws
 from ...onnx.graph.weight_sizes import weight_bytes
 from ...onnx.optimizer import whole_op_passes
@@ -50,7 +51,7 @@ from ..apply.program_interface import select_io
 from ..options import Options
 from ..view.graph_view import GraphView
 from ..view.kinds import Kind
-from ..view.ops import Op
+from ..view.ops import Op, reachable
 from .source import Lowered, Source
 
 
@@ -171,6 +172,8 @@ class FileSource(Source):
         rewriter = HalfRewriter(model, TO_ONNX[self._options.half], operands, masks)
         for name, why in plan.float32.items():
             nodes[self._ops[name]].metadata_props[FLOAT32_KEY] = why
+        for op in _exact_after_a_layer(view, lowered) & nodes.keys():
+            nodes[op].meta[AS_WRITTEN] = True
         for value in (value for value in model.graph.inputs if value.name in self._half_io):
             rewriter.narrow(value, self._half_io[value.name])
         for value in (value for node in lowered.values() for value in view.half_results(node)):
@@ -203,6 +206,16 @@ class FileSource(Source):
         store_example_sizes(model, (axis for pair in pairs for axis in zip(*pair, strict=False)))
         forget_names(model)
         load_weights_that_fit(model)
+
+
+def _exact_after_a_layer(view: GraphView, lowered: Collection[Op]) -> set[Op]:
+    """Returns the ops that follow a float32 layer and no half op, and so keep the file's own bits.
+
+    A plan may depend on that: one last digit in Kokoro's text encoder moves its waveform by 0.3.
+    """
+    rounded = set(reachable(lowered, lambda op: op.users))
+    layers = (op for op in view.candidates if op.work and op not in rounded)
+    return set(reachable(layers, lambda op: op.users)) - rounded if lowered else set()
 
 
 def _numbered(view: GraphView) -> Iterator[tuple[Op, OpId]]:

@@ -1,5 +1,6 @@
 """Tries a choice of half ops on made inputs, and finds the ops at fault where it breaks down."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -18,6 +19,7 @@ from ...runtime.interpreter import is_float32, run_unchanged
 from ...runtime.single_nodes import Run
 from ..analysis import Analysis
 from ..calibration import Calibration
+from ..cast_costs import connected_regions
 from ..measurements import Measurements
 from ..ranges import largest_of
 from ..sensitivity import SimulatedPredictor
@@ -27,6 +29,8 @@ from .made_inputs import MadeInput, at_other_levels, longer, signals_in
 
 _MOST_ELEMENTS = 1 << 26  # A sample with a larger value is not made longer, to bound the memory.
 _ROUNDINGS_OF_A_FAULT = 8  # An op whose own error is this many roundings is at fault.
+_GROSS = 5  # Beyond this many times the limit, any op but a layer may be at fault.
+_MOST_RUNS = 12
 _MANY = 0.01  # Of a value's elements. Any tensor has a few near zero.
 
 
@@ -53,6 +57,7 @@ class MadeInputTrials:
             key=lambda feeds: max((largest_of(feeds[i]) for i in signals(feeds)), default=0),
         )
         self._series = at_other_levels(self._feeds, signals(self._feeds))
+        self._value_of = {op: value for value, op in analysis.source.view.op_at.items()}
         self._answers: dict[str, list[torch.Tensor] | None] = {}
         if max(map(math.prod, analysis.measurements.shapes.values())) <= _MOST_ELEMENTS:
             self._add_longer(list(longer(self._feeds, inputs)))
@@ -81,7 +86,10 @@ class MadeInputTrials:
         return self._answers[made.description]
 
     def faults(self, predictor: SimulatedPredictor, lowered: set[Op]) -> dict[Op, str]:
-        """Returns the groups to widen, and why. If there are none, ``results`` are final."""
+        """Returns the groups to widen, and why. If there are none, ``results`` are final.
+
+        No layer is among them: half is for the layers, and such an input may never occur.
+        """
         found: dict[Op, str] = {}
         self.results = []
         for series in self._series:
@@ -99,30 +107,50 @@ class MadeInputTrials:
     ) -> tuple[float, set[Op]]:
         """Returns the error once the ops at fault are widened, and those ops."""
 
-        def error_with(halves: set[Op]) -> float:
-            got, want = predictor.simulation.outputs(halves, made.feeds), self._answer(made)
+        def error_without(ops: Collection[Op]) -> float:
+            got = predictor.simulation.outputs(lowered.difference(ops), made.feeds)
+            want = self._answer(made)
             return self._calibration.error_between(got, want) if got and want else math.inf
 
         # A fault may show only faintly on this input, and fully on one like it or in a stream.
-        if (error := error_with(lowered)) <= self._limit / 4:
+        if (error := error_without(())) <= self._limit / 4:
             return error, set()
-        suspects = self._suspects(predictor, made, lowered)
-        cured = error_with(lowered - suspects) if suspects else error
-        return (cured, suspects) if is_a_cure(error, cured, self._limit) else (error, set())
+        cheap = {op for op in lowered if not op.is_layer or self._is_a_filter_bank(op)}
+        guesses = [cheap & self._suspects(predictor, made, lowered)]
+        guesses += [cheap] if error > _GROSS * self._limit else []
+        cures = ((error_without(ops), ops) for ops in guesses if ops)
+        for cured, ops in (cure for cure in cures if is_a_cure(error, cure[0], self._limit)):
+            return self._fewest(ops, cured, error_without)
+        return error, set()
+
+    def _fewest(
+        self, ops: set[Op], error: float, error_without: Callable[[Collection[Op]], float]
+    ) -> tuple[float, set[Op]]:
+        """Gives connected regions back to half, by halves, while the cure lasts."""
+        regions = list(connected_regions(self._analysis.groups, ops))
+        pending, goal = collections.deque(_halves(regions)), 1.5 * error
+        for _ in range(_MOST_RUNS):
+            if pending:
+                rest = ops.difference(*(part := pending.popleft()))
+                if rest and (without := error_without(rest)) <= goal:
+                    ops, error = rest, without
+                else:
+                    pending += _halves(part)
+        return error, ops
 
     def _suspects(
         self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]
     ) -> set[Op]:
         """Returns the ops that lose their digits on exact operands, and those that feed them.
 
-        So are those that make or read a value which half cannot hold. No layer is among them.
+        So are those that make or read a value which half cannot hold.
         """
         half = torch.finfo(self._analysis.facts.half)
         own, _ = predictor.own_errors(made.feeds, lowered)
         off = {op for op in lowered if own[op] > (_ROUNDINGS_OF_A_FAULT * half.eps) ** 2}
         found = off.union(*(op.float_inputs for op in off))
         found.update(near for op in self._beyond_the_range(made) for near in (op, *op.users))
-        return {op for op in found & lowered if not op.is_layer or self._is_a_filter_bank(op)}
+        return found
 
     def _beyond_the_range(self, made: MadeInput) -> set[Op]:
         """Returns the groups whose results overflow in half, or lose many small values."""
@@ -144,10 +172,16 @@ class MadeInputTrials:
 
     def _is_a_filter_bank(self, group: Op) -> bool:
         """Whether it is a product with no negative weight, as mel filters are and no layer is."""
-        members, view = self._analysis.groups.members[group], self._analysis.source.view
-        tables = {w.source for op in members for w in op.weights if len(w.shape) > 1}
-        stored = [self._reference.stored(v) for v, op in view.op_at.items() if op in tables]
+        weights = (w for op in self._analysis.groups.members[group] for w in op.weights)
+        stored = [
+            self._reference.stored(self._value_of[w.source]) for w in weights if len(w.shape) > 1
+        ]
         return group.kind is Kind.PRODUCT and bool(stored) and all(w.min() >= 0 for w in stored)
+
+
+def _halves(regions: list[list[Op]]) -> list[list[list[Op]]]:
+    middle = len(regions) // 2
+    return [regions[:middle], regions[middle:]] if middle else []
 
 
 def is_a_cure(before: float, after: float, limit: float) -> bool:
