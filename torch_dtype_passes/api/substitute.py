@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +17,16 @@ from ..comparison.same_function import find_other_output
 from ..compat.trees import by_path, leaf_paths, tree_flatten, tree_leaves
 from ..errors import InputError
 from ..exporter.call_record import CallRecord
-from ..exporter.capture.adapters import by_name, caches_in, method_of, with_plain_caches
+from ..exporter.capture.adapters import as_module, by_name, caches_in, method_of, with_plain_caches
 from ..exporter.capture.interception import intercepted, original_methods
-from ..exporter.capture.kv_caches import copy_of, is_cache, refilled
+from ..exporter.capture.kv_caches import (
+    Plain,
+    copy_of,
+    has_sliding_window,
+    is_cache,
+    is_of_the_encoder,
+    refilled,
+)
 from ..fx.interpreter import own_random_numbers, tensors_in
 from ..onnx.files.load import AnyModel
 from ..onnx.graph.nodes import TO_TORCH
@@ -27,6 +35,7 @@ from ..runtime.feeds import checked_feeds, fed_inputs
 from ..runtime.real.runner import RunFile
 from ..samples.calls import Call
 from ..samples.loop_calls import plain_call, wanted_by
+from ..samples.neutral_values import NeutralValues
 from ..targets.target import Target
 from .session import Session
 
@@ -44,7 +53,7 @@ def substitute(
     """Inside this block, the module's calls run the file in a `Session`, which it yields.
 
     They take the same arguments, and give results of the same structure, dtypes and device. To
-    learn that structure, the module itself runs once, on copies of its first call. A file whose
+    learn that structure, the module itself runs on copies of its first call. A file whose
     answer to that call is plainly another function's is refused.
 
     Args:
@@ -53,7 +62,9 @@ def substitute(
     owner, name = method_of(module, "substitute")
     with (
         Session(file, target=target, runner=runner) as session,
-        intercepted(owner, name, _Substitute(owner, getattr(owner, name), session)),
+        intercepted(
+            owner, name, _Substitute(owner, getattr(owner, name), as_module(module), session)
+        ),
     ):
         yield session
 
@@ -70,7 +81,11 @@ class _Form:
 
 class _Substitute:
     def __init__(
-        self, module: torch.nn.Module, function: Callable[..., Any], session: Session
+        self,
+        module: torch.nn.Module,
+        function: Callable[..., Any],
+        callee: torch.nn.Module,
+        session: Session,
     ) -> None:
         self._module, self._function, self._session = module, function, session
         self._inputs, self._wanted = fed_inputs(session.model), wanted_by(session.model)
@@ -82,9 +97,18 @@ class _Substitute:
         )
         self._parameters = inspect.signature(function).parameters
         self._forms: dict[str, _Form] = {}
+        flags = self._record.flags if self._record else {}
+        self._neutral = NeutralValues(callee, self._wanted, flags, checks_each=False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
+        call = self._neutral.completed(given := Call(args, kwargs))
+        result = self._run(call)
+        lacks_a_cache = len(caches_in(self._function, *call)) > len(
+            caches_in(self._function, *given)
+        )
+        return self._neutral.as_without_cache(result, given) if lacks_a_cache else result
+
+    def _run(self, call: Call) -> Any:
         leaves = by_path(by_name(self._function, *plain_call(self._function, call, self._wanted)))
         paths = self._paths_of_inputs(leaves)
         constants = {path: _as_text(leaf) for path, leaf in leaves.items() if path not in paths}
@@ -164,6 +188,8 @@ class _Substitute:
             names[: self._count], outputs[: self._count], leaves, leaf_paths(plain)
         )
         want = [torch.as_tensor(leaves[position]) for position in positions]
+        if any(map(has_sliding_window, filter(is_cache, tree_leaves(result)))):
+            want = list(map(_with_dropped_keys, want, outputs))
         tensors = [*given, *want, *self._module.parameters()]
         is_half = any(
             x.dtype in HALVES or torch.is_autocast_enabled(x.device.type) for x in tensors
@@ -194,9 +220,26 @@ class _Substitute:
             count += len(own)
             if is_cache(part):
                 name = form.arguments.get(id(part))
+                if name and has_sliding_window(part):
+                    _require_longer(new, arguments[name])
                 new = refilled(arguments[name] if name else copy_of(part), new)
             parts[position] = new
         return spec.unflatten(parts)
+
+
+def _with_dropped_keys(want: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    """The file keeps the keys that the module's window has dropped, and that count as zeros."""
+    return torch.where(want == 0, got.to(want), want) if got.shape == want.shape else want
+
+
+def _require_longer(plain: Plain, cache: Any) -> None:
+    lengths = (
+        x.shape[-2]
+        for path, x in by_path(plain).items()
+        if path.endswith(".key") and not is_of_the_encoder(path)
+    )
+    if min(lengths, default=math.inf) <= cache.get_seq_length():
+        raise _misfit("The file drops the keys that leave its window, and so loses count of them")
 
 
 def _is_in(path: str, container: str) -> bool:

@@ -1,10 +1,9 @@
 """How a graph's interface maps to the call that it was exported from, and readable names for it."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
@@ -13,9 +12,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from ..compat.onnx_exporter import rename_axes
 from ..compat.trees import by_path
 from ..fx.nodes import named_arguments
+from .capture.kv_caches import IN_A_CACHE
 
 _CALL_KEY = "pkg.torch_dtype_passes.call"
-_IN_A_CACHE = re.compile(r"(?:.*?\.)?(\d+\.(?:decoder\.|encoder\.)?(?:key|value))")
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,15 @@ class CallRecord:
     @property
     def state(self) -> list[str]:
         return [*self.written, *self.buffers]
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        pairs = self.constants.items()
+        return {
+            name: text == "True"
+            for name, text in pairs
+            if text in ("True", "False") and "." not in name
+        }
 
     def with_state(self, places: Sequence[str | int]) -> "CallRecord":
         """Returns the record with these states.
@@ -102,18 +110,29 @@ def _constants_in(places: Mapping[str, Any]) -> dict[str, str]:
 def readable_names(program: ExportedProgram) -> tuple[list[str], list[str]]:
     """Returns the paths of the graph's inputs and outputs as names.
 
-    A returned cache is called ``present``.
+    A cache has the names that its consumers look for, unless the model takes several.
     """
     inputs = CallRecord.of_program(program).inputs
+    if len(set(names := [consumer_name(path, "past") for path in inputs])) == len(inputs):
+        inputs = names
     outputs: list[str] = []
     for path, arg in _results_of(program).items():
         if not isinstance(arg, ConstantArgument):
-            name = f"present.{found[1]}" if (found := _IN_A_CACHE.fullmatch(path)) else path
+            name = consumer_name(path, "present")
             name = name if name[:1].isidentifier() else f"output.{name}".rstrip(".")
             while name in inputs or name in outputs:
                 name += "_out"
             outputs.append(name)
     return inputs, outputs
+
+
+def consumer_name(path: str, time: Literal["past", "present"]) -> str:
+    """Names a cache's tensor as optimum and transformers.js do. Any other path stays."""
+    if not (found := IN_A_CACHE.fullmatch(path)):
+        return path
+    if found["state"]:
+        return f"{time}_{found['state']}.{found['layer']}"
+    return f"{'past_key_values' if time == 'past' else time}.{found['layer']}.{found['keys']}"
 
 
 def name_axes(model: ir.Model, names: Mapping[str, Sequence[str | None]]) -> None:

@@ -22,6 +22,7 @@ from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from ..targets.target import Target, as_target
 from .call_record import CallRecord, name_axes
+from .capture.kv_caches import is_of_the_encoder
 from .pipeline import finish_translation, opset_passes, typing_passes
 from .records import lowering_record_of, record_example_sizes, store_lowering_record, with_share_of
 from .state import CarriedState
@@ -88,8 +89,11 @@ class Exporter:
         """
         result, states, guards = self._translate(program, keeps_names)
         is_lowered |= (record := lowering_record_of(program)) is not None
-        finish_translation(result.model, self.opset, optimize, self.target, guards, is_lowered)
         call = _call_record(program, states)
+        held = [i for i, path in enumerate(call.inputs) if is_of_the_encoder(path)]
+        finish_translation(
+            result.model, self.opset, optimize, self.target, guards, is_lowered, held
+        )
         call.store_in(result.model)
         call.name_next_values(result.model)
         if record:

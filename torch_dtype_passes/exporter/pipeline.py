@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
@@ -39,6 +39,7 @@ from ..onnx.passes.stop_at_guards import StopAtGuards
 from ..onnx.pipeline import Pass, Repeat, run_pipeline
 from ..targets.target import Target, backend_for
 from .passes.copy_fx_notes import CopyFxNotes
+from .passes.project_encoder_once import ProjectEncoderOnce
 from .passes.remove_stock_upcasts import RemoveStockUpcasts
 from .records import lowering_record_of, record_example_sizes, store_lowering_record, with_share_of
 
@@ -103,6 +104,7 @@ def finish_translation(
     target: Target,
     guards: Sequence[str] = (),
     is_lowered: bool = False,
+    encoder_inputs: Collection[int] = (),
 ) -> None:
     """Takes a freshly translated model to its final form, in place."""
     run_pipeline(opset_passes(opset), model)
@@ -116,6 +118,7 @@ def finish_translation(
     passes = [
         *typing_passes(),
         *(optimizer_passes(is_lowered and backend.has_contrib_norms) if optimized else ()),
+        ProjectEncoderOnce(encoder_inputs),
         StopAtGuards(guards),  # After the optimizer, which would merge its Reshape away.
         *target_passes(backend),
         CheckValidity(),

@@ -21,6 +21,8 @@ MENDED_KEY = "pkg.torch_dtype_passes.mended"
 TARGET_KEY = "pkg.torch_dtype_passes.target"
 # On two ops of a lowered program, and on its ONNX model: a `LoweringRecord`, as JSON.
 LOWERING_KEY = "pkg.torch_dtype_passes.lowering"
+# On the ONNX model of a decoder that fills the encoder's part of its cache if that is empty.
+FILLS_ENCODER_KEY = "pkg.torch_dtype_passes.fills_encoder_cache"
 # On the FX node that checks a size: the guard's source line and condition.
 GUARD_KEY = "pkg.torch_dtype_passes.guard"
 

@@ -1,7 +1,7 @@
-"""Gives the calls of a loop one form: an empty cache becomes tensors of length 0."""
+"""Gives the calls of a loop one form: an empty cache becomes tensors of length 0, or zeros."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -9,43 +9,51 @@ import torch
 from ..compat.trees import by_path
 from ..errors import InputError
 from ..exporter.call_record import CallRecord
-from ..exporter.capture.adapters import caches_in, map_arguments
-from ..exporter.capture.kv_caches import as_plain
+from ..exporter.capture.adapters import by_name, caches_in, map_arguments
+from ..exporter.capture.kv_caches import as_plain, is_of_the_encoder
+from ..formats.keys import FILLS_ENCODER_KEY
 from ..onnx.graph.nodes import TO_TORCH
 from ..runtime.feeds import fed_inputs
 from .calls import Call
 
-# The shape and the dtype of each tensor that a graph takes, by its path. Other sizes are dynamic.
-Wanted = Mapping[str, tuple[Sequence[Any], torch.dtype | None]]
+
+class Slot(NamedTuple):
+    """A tensor that a graph takes. A size that is no number is dynamic."""
+
+    shape: Sequence[Any]
+    dtype: torch.dtype | None
+    may_be_empty: bool = True
+
+
+Wanted = Mapping[str, Slot]  # By each tensor's path in the call.
 
 
 def wanted_by(model: ir.Model) -> Wanted:
     inputs, record = fed_inputs(model), CallRecord.of_model(model)
     paths = record.inputs if record else [str(value.name) for value in inputs]
-    pairs = zip(paths, inputs, strict=False)  # Buffers come last, and have no path.
-    return {path: (list(value.shape or ()), TO_TORCH.get(value.dtype)) for path, value in pairs}
+    fills = FILLS_ENCODER_KEY in model.metadata_props
+    return {  # Buffers come last, and have no path.
+        path: Slot(list(v.shape or ()), TO_TORCH.get(v.dtype), fills or not is_of_the_encoder(path))
+        for path, v in zip(paths, inputs, strict=False)
+    }
 
 
 def wanted_by_samples(function: Any, calls: Sequence[Call]) -> Wanted:
-    """Returns the tensors of the fullest cache.
-
-    The encoder's part is left out unless all calls have it.
-    """
-    caches = [caches_in(function, *call) for call in calls]
-    found = [by_path({name: as_plain(cache) for name, cache in each.items()}) for each in caches]
-    return {
-        path: (["batch", *tensor.shape[1:]], tensor.dtype)
-        for path, tensor in max(found, key=len).items()
-        if ".encoder." not in path or all(path in each for each in found)
-    }
+    """Returns each tensor that some call has as an argument, or in a cache."""
+    found: dict[str, Slot] = {}
+    for call in calls:
+        caches = {name: as_plain(cache) for name, cache in caches_in(function, *call).items()}
+        for path, value in (by_name(function, *call) | by_path(caches)).items():
+            if torch.is_tensor(value):
+                sizes = found[path].shape if path in found else [None, *value.shape[1:]]
+                pairs = zip(value.shape, sizes, strict=False)
+                found[path] = Slot([n if n == before else None for n, before in pairs], value.dtype)
+    return found
 
 
 def plain_call(function: Any, call: Call, wanted: Wanted | None = None) -> Call:
     """Unpacks the call's caches. With ``wanted``, each has those of its tensors and no others."""
     caches = caches_in(function, *call)
-    others = by_path(
-        [value for value in (*call.args, *call.kwargs.values()) if torch.is_tensor(value)]
-    )
 
     def plain(name: str, value: Any) -> Any:
         if name not in caches:
@@ -60,18 +68,26 @@ def plain_call(function: Any, call: Call, wanted: Wanted | None = None) -> Call:
             place = layers[int(position)]
             for part in parts:
                 place = place.setdefault(part, {})
-            place[last] = own[path] if path in own else _empty(path, *wanted[path], others)
+            place[last] = own[path] if path in own else _empty(path, wanted[path], call)
         return layers
 
     return Call(*map_arguments(plain, function, *call))
 
 
-def _empty(path: str, shape: Sequence[Any], dtype: Any, others: Mapping[str, Any]) -> torch.Tensor:
-    if ".encoder." in path:
+def first_tensor(call: Call) -> torch.Tensor:
+    """Returns the argument that tells the batch size and the device."""
+    arguments = (*call.args, *call.kwargs.values())
+    return next((x for x in arguments if torch.is_tensor(x) and x.ndim), torch.ones(1))
+
+
+def _empty(path: str, slot: Slot, call: Call) -> torch.Tensor:
+    if not slot.may_be_empty:
         raise InputError(
             f"The graph takes {path!r}, which the cache does not hold before the first step. "
             "Lower the model on samples that include a first step."
         )
-    batch = next((len(tensor) for tensor in others.values() if tensor.ndim), 1)
-    sizes = [size if isinstance(size, int) else batch for size in shape]
-    return torch.zeros([*sizes[:-2], 0, sizes[-1]], dtype=dtype)
+    like = first_tensor(call)
+    sizes = [size if isinstance(size, int) else len(like) for size in slot.shape]
+    if path.endswith((".key", ".value")):
+        sizes[-2] = 0
+    return like.new_zeros(sizes, dtype=slot.dtype)

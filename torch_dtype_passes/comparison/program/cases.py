@@ -24,6 +24,7 @@ from ...onnx.graph.nodes import TO_TORCH
 from ...rules.lattice import HALVES
 from ...samples.calls import Call, Model, arranged_for, as_keywords, misfit, read_sample
 from ...samples.loop_calls import Wanted, plain_call, wanted_by
+from ...samples.neutral_values import NeutralValues
 from ..baseline import Baseline
 from ..choices import Choices
 from .baseline import ProgramBaseline
@@ -124,12 +125,16 @@ def read_cases(
     wanted, record = wanted_by(graph), CallRecord.of_model(graph)
     widen = is_lowered and HALVES.isdisjoint(_dtypes_taken(model))
     captures: dict[str, tuple[torch.nn.Module, ExportedProgram]] = {}
+    neutral = None
     for number, (name, sample) in enumerate(samples):
         if isinstance(model, ExportedProgram):
             call = read_sample(model, _with_plain_keywords(sample, wanted), name, widen=widen)
             yield Case(number, name, model, model, call, record)
             continue
         call = read_sample(model, sample, name, widen=widen)
+        if record:
+            neutral = neutral or NeutralValues(model, wanted, record.flags, checks_each=True)
+            call = neutral.completed(call)
         if (module := for_caches(model, *call)) is not model:
             call = read_sample(module, plain_call(model.forward, call, wanted), name, widen=widen)
         key = repr(tree_map(_without_data, tuple(call)))

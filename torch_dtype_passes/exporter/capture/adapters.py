@@ -9,7 +9,7 @@ import torch
 
 from ...compat.graph_modules import share_members
 from ...compat.trees import tree_map
-from .kv_caches import as_plain, copy_of, is_cache, refilled, require_whole
+from .kv_caches import as_plain, copy_of, for_a_graph, is_cache, require_whole
 
 
 def is_method(model: object) -> bool:
@@ -52,7 +52,7 @@ class PlainCaches(_Adapter):
         inner, templates = module.forward, {name: copy_of(cache) for name, cache in caches.items()}
 
         def rebuilt(name: str, value: Any) -> Any:
-            return refilled(copy_of(templates[name]), value) if name in templates else value
+            return for_a_graph(templates[name], value) if name in templates else value
 
         @functools.wraps(inner)
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ...compat.trees import leaf_paths, tree_leaves
 from ...errors import InputError
+from ...exporter.call_record import consumer_name
 from ...fx.nodes import dtype_of, user_inputs
 from ...fx.program_draft import ProgramDraft
 from ...fx.rewriter import Rewriter
@@ -43,12 +44,17 @@ class Interface:
             position for position, node in enumerate(values) if dtype_of(node) in _MAY_BE_HALF
         ]
         paths = [[]] * len(values) if isinstance(lower_io, bool) else _paths(program)
-        chosen = select_io({i: {values[i].name, *_prefixes(paths[i])} for i in floats}, lower_io)
+        count, buffers = len(user_inputs(program)), dict(program.named_buffers())
+
+        def names_of(i: int) -> set[str]:
+            in_file = consumer_name(".".join(paths[i]), "past" if i < count else "present")
+            return {values[i].name, *_prefixes(paths[i]), *_prefixes(in_file.split("."))} - {""}
+
+        chosen = select_io({i: names_of(i) for i in floats}, lower_io)
         dtypes = [
             half if i in chosen else dtype if (dtype := dtype_of(node)) in HALVES else None
             for i, node in enumerate(values)
         ]
-        count, buffers = len(user_inputs(program)), dict(program.named_buffers())
         return Interface(
             dtypes[:count],
             dtypes[count:],

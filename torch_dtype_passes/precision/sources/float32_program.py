@@ -32,7 +32,7 @@ from ...rules.schemas import as_aten, aten, overloads
 from ...rules.table import rules_with
 from ..apply.program_weights import identity_of, like_weight
 from .batch_norms import fold_batch_norms
-from .size_one import checks_against_one, drop_checks_against_one
+from .size_checks import drop_size_checks, size_checks_in
 
 # Their operands never promote, so only lowering needs a rule for them.
 _RECURRENT = {
@@ -63,8 +63,8 @@ def prepared(
     if draft.has_mutation:
         with autocast_disabled():
             draft = ProgramDraft(run_decompositions(draft.finish(), {}))
-        if not checks_against_one(exported.graph):  # A retrace brings back those that were dropped.
-            drop_checks_against_one(draft.root.graph)
+        if not size_checks_in(exported.graph):  # A retrace brings back those that were dropped.
+            drop_size_checks(draft.root.graph)
     remove_regions_and_notes(draft)
     if not (had_half := widen(draft)):  # Half weights are exact as they are.
         fold_batch_norms(draft)

@@ -61,6 +61,5 @@ def _is_named_after(output: list[str], given: list[str]) -> bool:
 
 
 def _is_copied(feed: torch.Tensor, result: torch.Tensor) -> bool:
-    return (
-        feed.is_floating_point() and bool(feed.any()) and torch.allclose(feed, result, 1e-3, 1e-6)
-    )
+    is_telling = feed.is_floating_point() and feed.shape == result.shape and bool(feed.any())
+    return is_telling and torch.allclose(feed, result, 1e-3, 1e-6)
