@@ -39,8 +39,8 @@ $(VENV)/.webgpu: $(VENV)/.ready
 test-webgpu: $(VENV)/.webgpu .vulkan/env
 	. .vulkan/env && $(PYTEST) tests/runtime/real/test_shaders.py
 
-.backends/ready: | $(VENV)/.ready
-	scripts/set_up_backends.sh "$(abspath $(BIN))/python"
+.backends/ready:
+	scripts/set_up_backends.sh $(PYTHON)
 
 test-backends: $(VENV)/.webgpu .vulkan/env .backends/ready
 	. .vulkan/env && REAL_BACKENDS_ARE_SET_UP=1 $(PYTEST) tests/runtime/real/test_shaders.py tests/real_backends
@@ -61,6 +61,7 @@ test-versions:
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m pytest -q --hypothesis-profile long tests/fx/test_random_programs.py \
 		tests/precision/test_random_graphs.py
+	$(PYTEST) --whole-sweeps -m sweep
 
 test-install:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" tests/check_install.sh

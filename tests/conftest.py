@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import logging
 
 import pytest
@@ -15,6 +17,26 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # The tests run in parallel.
 logging.getLogger("torch.onnx").setLevel(logging.ERROR)
 cache_export_setup()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-sweeps", action="store_true", help="run all cases of each sweep")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "sweep: a slow test of which every third case runs by default"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    counts = collections.defaultdict(itertools.count)
+    if not config.getoption("--whole-sweeps"):
+        items[:] = [
+            item
+            for item in items
+            if not item.get_closest_marker("sweep") or next(counts[item.function]) % 3 == 0
+        ]
 
 
 def pytest_collectstart():

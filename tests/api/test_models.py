@@ -15,6 +15,7 @@ from benchmarks.measures import relative_error, strict_error
     ("name", "dynamic"), [*((name, False) for name in models.TINY), ("tiny-llama", True)]
 )
 @torch.no_grad()
+@pytest.mark.sweep
 def test_a_model_is_valid_loads_and_verifies(name, dynamic, mode):
     exact, exact_args, _ = models.build(name, "fp32", layers=1)
     model, args, options = models.build(name, mode, dynamic, layers=1)

@@ -23,6 +23,7 @@ def ordered(x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sweep
 def test_ties_give_eagers_indices(dtype):
     calls = [tied(*shape, dtype=dtype) for shape in ((3, 9), (1, 1), (4, 40))]
     check_calls(ordered, *calls)
@@ -70,6 +71,7 @@ def test_sorting_what_a_filter_left():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sweep
 def test_cumprod(dtype):
     calls = [(torch.rand(2, n, dtype=torch.float64) * 4 - 2).to(dtype) for n in (5, 1, 19)]
     check_calls(lambda x: (x.cumprod(1), x[:, :1].cumprod(0, dtype=torch.float64)), *calls)

@@ -43,6 +43,7 @@ def check_sizes(function, sizes, dtype=F32, **options):
         lambda x: F.adaptive_max_pool3d(x[None], 1),
     ],
 )
+@pytest.mark.sweep
 def test_adaptive_pooling(function, dtype):
     check_sizes(function, [8, 3, 13, 20], dtype)
 

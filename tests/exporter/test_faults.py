@@ -305,6 +305,7 @@ def with_sizes(x):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.bfloat16, F64])
+@pytest.mark.sweep
 def test_symbolic_sizes_meet_any_dtype(dtype):
     args = (randn(5, 3, dtype=dtype, scale=9),)
     program = check_export(with_sizes, *args, dynamic_shapes=first_axis_dynamic(args))

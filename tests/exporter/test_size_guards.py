@@ -292,6 +292,7 @@ def test_tensor_split_holds_at_every_size():
 
 @pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
 @pytest.mark.parametrize("size", [(6, 6), (None, 3), (6, None)])
+@pytest.mark.sweep
 def test_adaptive_pooling_that_leaves_an_axis_as_it_is(pool, size):
     images = [torch.randn(1, 2, *sides) for sides in ((6, 6), (9, 7), (3, 12), (1, 1))]
     assert guards(check_calls(lambda x: pool(x, size), *images)) == []
@@ -301,6 +302,7 @@ def test_adaptive_pooling_that_leaves_an_axis_as_it_is(pool, size):
 @pytest.mark.parametrize(
     "options", [{"size": (224, 100)}, {"scale_factor": 1.7}, {"scale_factor": 1.1}]
 )
+@pytest.mark.sweep
 def test_nearest_resizing_holds_at_every_size(mode, options):
     images = [torch.randn(1, 1, side, side + 3) for side in (10, *range(3, 120, 2))]
     assert guards(check_calls(lambda x: F.interpolate(x, mode=mode, **options), *images)) == []

@@ -62,6 +62,7 @@ def test_an_old_file_gets_whole_ops_at_a_newer_opset(opset, gelus):
 
 
 @pytest.mark.parametrize(("factor", "dynamic"), [(1, True), (5e5, True), (1, False)])
+@pytest.mark.sweep
 def test_opset_23_has_whole_norms_rotary_embeddings_and_shared_heads(factor, dynamic):
     model, args, options = models.build("tiny-llama", "fp32", dynamic=dynamic)
     model.model.model.embed_tokens.weight.data *= factor

@@ -147,11 +147,14 @@ JUNK = [None, True, -1, 0, 1e999, float("nan"), 10**400, "", "x", [], [1], [[]],
 NAMES = ["input#1", "output#1", "*", "MatMul#1", "Add#1", "Tanh#1", "Norm#1", "linear#1"]
 
 
-def edits_of(plan):
-    """Each entry as junk, and each of some names in each list of ops."""
+def junk_in(plan):
     yield from ({key: junk} for key in plan for junk in JUNK)
     yield from ({"scales": [{"exponent": junk, "ops": {"block": ["Add#1"]}}]} for junk in JUNK)
     yield from ({"scales": [{"exponent": -4, "ops": junk}]} for junk in JUNK)
+
+
+def other_ops():
+    """Each of some names in each list of ops."""
     for module, name in itertools.product(["", "block", "head", "0"], NAMES):
         ops = {module: [name]}
         yield from ({"half_weights": ops}, {"compensated_sums": ops})
@@ -169,7 +172,7 @@ def test_an_edited_plan_is_applied_or_refused(is_file, tmp_path):
     program = torch.export.export(write_plan.loud_module(), (write_plan.ROWS,))
     model = folder / "unplanned.onnx" if is_file else program
     outcomes = set()
-    for edit in edits_of(plan):
+    for edit in (*other_ops(), *(junk_in(plan) if is_file else ())):  # One reader serves both.
         (path := tmp_path / "plan.json").write_text(json.dumps(plan | edit))
         try:
             lowered = tdp.lower_precision(model, HALF, [write_plan.ROWS], plan=path)

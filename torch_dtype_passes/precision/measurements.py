@@ -1,5 +1,6 @@
 """Runs the float32 graph on the samples, and notes the range and the shape of each value."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ..errors import DtypeError
+from ..errors import DtypeError, InputError
 from ..fx.interpreter import tensors_in
 from ..metrics.error import is_an_answer
 from ..onnx.graph.metadata import onnx_origin
@@ -74,11 +75,34 @@ class Measurements:
             "Fix the model, or use samples on which its outputs are finite."
         )
 
+    def add_other_branches(self, feeds: list[torch.Tensor]) -> None:
+        """Forces each branch that no sample took, to see how large it makes the values after it.
+
+        The branch itself stays unmeasured, since this sample was never meant for it.
+        """
+        view, largest = self._view, self.ranges.largest
+        forced = {
+            node: name == "then_branch"
+            for node in view.nodes.values()
+            for name, body in (node.attributes.items() if is_op(node, "If") else ())
+            if any(view.op_at[inner.outputs[0]] not in largest for inner in body.as_graph())
+        }
+
+        def step(node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
+            results = run([np.array(forced[node])] if node in forced else operands)
+            if (op := view.op_at[node.outputs[0]]) in largest:
+                self.ranges.note(op, [tensor_view(x) for x in results if is_float32(x)])
+            return results
+
+        if forced:
+            with contextlib.suppress(DtypeError, InputError):  # Its shapes may not fit.
+                self._reference.run(feeds, step)
+
     def sums_that_grow(self, longer: "Measurements") -> Iterator[Op]:
         """Yields the ops that add up over an axis, however they are spelled.
 
-        ``longer`` has measured the same sample twice over. Such an op then reads more elements or
-        runs more often, and its result keeps its shape and about doubles.
+        ``longer`` has measured the same sample twice over. Such an op then reads more elements, or
+        adds to a loop's total more often. Its result keeps its shape, and about doubles.
         """
         view, main = self._view, set(self._view.main)
         for op, node in view.nodes.items():
@@ -90,7 +114,8 @@ class Measurements:
                 for v in (result, *values_read(node))
                 if self.shapes.get(v) != longer.shapes.get(v)
             }
-            if result not in grown and (grown or op not in main):
+            is_carried = op not in main and any(user.kind is Kind.OUTPUT for user in op.users)
+            if result not in grown and (grown or (is_carried and op.kind is Kind.ADD)):
                 yield op
 
     def _step(self, node: ir.Node, operands: list[Any], run: Run) -> list[Any]:

@@ -34,6 +34,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
 
     analysis, source, options = engine.analysis, engine.source, engine.options
     groups, goal, pins = analysis.groups, _AIM * options.tolerance, engine.pinned()
+    analysis.measurements.add_other_branches(engine.calibration[0].feeds)
     limit = _UNDER_A_METRIC if options.metric else options.tolerance
     stream = Stream(analysis, engine.calibration, limit)
     trials = MadeInputTrials(analysis, engine.calibration, _UNSEEN * limit, stream.state)

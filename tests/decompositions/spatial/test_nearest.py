@@ -16,6 +16,7 @@ def numbered(*shape, dtype=torch.float32):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+@pytest.mark.sweep
 def test_each_of_eagers_kernels(mode, dtype):
     """1.1 keeps a size of 9, 2.1 doubles it, and 1.7 puts a centre on a border."""
 

@@ -16,6 +16,7 @@ from torch import nn
         (torch.float32, [(5, 7, 8), (2, 9, 3)]),
     ],
 )
+@pytest.mark.sweep
 def test_uneven_pools(dtype, shapes):
     def function(x):
         flat = F.adaptive_max_pool1d(x[0, 0], 3, True), F.adaptive_max_pool2d(x[0], (3, 11), True)

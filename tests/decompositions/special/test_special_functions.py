@@ -43,6 +43,7 @@ def test_each_value_is_right_relative_to_itself(dtype, tolerance):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, F32, F64, torch.int32])
+@pytest.mark.sweep
 def test_the_gamma_family_on_both_sides_of_zero(dtype):
     def family(x):
         poles = x.lgamma(), x.digamma(), x.polygamma(2), x.polygamma(3)
@@ -60,12 +61,14 @@ def test_half_widens_for_safety(dtype):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16, F64])
+@pytest.mark.sweep
 def test_kaiser_windows(dtype):
     options = [(9,), (1,), (2, False), (40, False), (12, True, 3.0), (5, False, 0.0)]
     check_export(lambda _: [torch.kaiser_window(*o, dtype=dtype) for o in options], torch.ones(1))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.sweep
 def test_gcd_takes_enough_steps_for_the_worst_pair(dtype):
     info, worst = torch.iinfo(dtype), (0, 1)
     while sum(worst) <= info.max:

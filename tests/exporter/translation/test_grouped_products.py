@@ -58,6 +58,7 @@ def test_rows_of_no_group_are_zero():
         ("gpt_oss", torch.float32),
     ],
 )
+@pytest.mark.sweep
 def test_a_mixture_of_experts_at_its_defaults_exports_and_lowers(kind, dtype):
     model, samples = experts.small(kind, dtype, experts=4, layers=1), experts.texts(6, 1)
     program = tdp.export(model, samples[0], dynamic_shapes=experts.LENGTH, target=CPU)

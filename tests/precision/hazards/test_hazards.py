@@ -134,11 +134,11 @@ def test_arithmetic_on_positions_until_it_is_bounded():
     )
 
 
-def test_a_branch_that_no_sample_took_and_what_follows_it():
+def test_a_branch_that_no_sample_took_and_nothing_after_it():
     def function(x):
         return (torch.cond(x.abs().sum() < 0, torch.exp, torch.cos, (x,)) * 2).tanh().neg()
 
-    assert kept_by(unsampled.branches_not_taken, function, X) == "mul tanh exp | Mul Tanh Exp"
+    assert kept_by(unsampled.branches_not_taken, function, X) == "exp | Exp"
 
 
 class With(nn.Module):
@@ -261,11 +261,11 @@ def test_the_front_end_and_the_head_unless_they_hold_real_work(function, kept):
     assert kept_by(front_ends_and_heads.front_ends_and_heads, model, X) == kept
 
 
-def test_a_large_fixed_filter_is_lowered_but_not_the_power_before_a_logarithm():
+def test_a_large_fixed_filter_is_real_work():
     model = With(lambda n, x: n[0](((x @ model.bank).square() + 1).log()), nn.Linear(256, 2))
     model.bank = torch.randn(256, 256)
     analysis, _ = analyses_of(exported(model, x := torch.randn(256, 256)), (x,))
-    assert names_of(front_ends_and_heads.front_ends_and_heads, analysis) == "square add log"
+    assert names_of(front_ends_and_heads.front_ends_and_heads, analysis) == ""
 
 
 def sum_over_a_dynamic_image():

@@ -60,7 +60,7 @@ def test_a_crash_is_an_error_and_the_next_call_works():
 def test_a_runner_judges_a_graph_that_the_simulation_cannot_run():
     graph = parse_graph("g (float[2] x) => (float[2] y) { y = com.microsoft.Mine(x) }")
     model, x = Function(torch.neg), torch.randn(2)
-    with pytest.raises(tdp.DtypeError, match="cannot be simulated"):
+    with pytest.raises(tdp.DtypeError, match="cannot run the custom op"):
         tdp.verify(model, graph, x)
     verdict = tdp.verify(model, graph, x, runner=lambda path, feeds: [-feeds["x"]])
     assert verdict.ok and "Not simulated" in str(verdict)

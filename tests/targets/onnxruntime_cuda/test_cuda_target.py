@@ -33,6 +33,7 @@ def on_cpu(program):
 
 @pytest.mark.parametrize("mode", ["fp16", "autocast-bf16"])
 @pytest.mark.parametrize("name", models.TINY)
+@pytest.mark.sweep
 def test_a_model_stays_on_the_gpu(name, mode):
     model, args, options = models.build(name, mode, name in models.DYNAMIC, layers=1)
     assert on_cpu(tdp.export(model, args, target=CUDA, **options)) == []

@@ -1,5 +1,6 @@
 """The target for WebGPU, which needs no Vulkan. `real/test_shaders.py` runs the real shaders."""
 
+import dataclasses
 import logging
 
 import numpy as np
@@ -175,7 +176,7 @@ def test_lowering_keeps_the_weights_of_float32_layers_in_half(tmp_path):
     again = tdp.lower_precision(
         model, torch.float16, samples, plan=tmp_path / "plan.json", target=WEBGPU
     )
-    assert tdp.explain(again).lowering == report.lowering
+    assert tdp.explain(again).lowering == dataclasses.replace(report.lowering, trials=())
 
 
 def test_the_share_in_half_is_the_targets():

@@ -6,7 +6,7 @@
 The two are the same for a ``past`` that is empty or whole, and a cache is always one of those.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -15,8 +15,9 @@ from ...formats.keys import FILLS_ENCODER_KEY
 from ...onnx.graph.builder import Builder
 from ...onnx.graph.nodes import (
     DataType,
-    cast_before,
+    bodies,
     is_op,
+    new_cast,
     only_reader,
     operand,
     remove_unused_nodes,
@@ -24,13 +25,15 @@ from ...onnx.graph.nodes import (
 
 
 class _Choice(NamedTuple):
-    past: ir.Value
     projected: ir.Value
     result: ir.Value
 
 
 class ProjectEncoderOnce(ir.passes.InPlacePass):
-    """``positions`` are those of the inputs that hold the encoder's keys and values."""
+    """``positions`` are those of the inputs that hold the encoder's keys and values.
+
+    The If has their dtype, so that a later step passes them on without a cast.
+    """
 
     def __init__(self, positions: Collection[int]) -> None:
         super().__init__()
@@ -39,57 +42,58 @@ class ProjectEncoderOnce(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graph = model.graph
         held = [graph.inputs[position] for position in self._positions]
-        choices = [choice for value in held for choice in _choices_at(value)]
+        choices = list(filter(None, map(_choice_at, held)))
         if not held or len(choices) != len(held):
             return ir.passes.PassResult(model, modified=False)
         model.metadata_props[FILLS_ENCODER_KEY] = "1"
-        op = Builder(choices[0].result.producer() or graph[0], DataType.INT64)
-        branch = ir.node("If", [op("Equal", op("Size", held[0]), 0)], num_outputs=len(choices))
+        op = Builder(graph[0], DataType.INT64)
+        branch = ir.node("If", [op("Equal", op("Size", held[0]), 0)], num_outputs=len(held))
         graph.append(branch)
-        taken = [
-            [_like_result(c.projected, c) for c in choices],
-            [_like_result(c.past, c) for c in choices],
-        ]
-        for choice, result in zip(choices, branch.outputs, strict=True):
-            result.name, result.type, result.shape = (
-                choice.result.name,
-                choice.result.type,
-                choice.result.shape,
-            )
-            choice.result.replace_all_uses_with(result, replace_graph_outputs=True)
-        for name, values in zip(("then_branch", "else_branch"), taken, strict=True):
-            body = ir.Graph(
-                [], [], nodes=(ends := [ir.node("Identity", [v]) for v in values]), name=name
-            )
-            for end, value in zip(ends, values, strict=True):
-                end.outputs[0].type, end.outputs[0].shape = value.type, value.shape
-                body.outputs.append(end.outputs[0])
-            branch.attributes[name] = ir.AttrGraph(name, body)
+        projected = [_like(past, c.projected) for past, c in zip(held, choices, strict=True)]
+        for past, choice, result in zip(held, choices, branch.outputs, strict=True):
+            result.type, result.shape = past.type, choice.result.shape
+            casts = (node.outputs[0] for node in choice.result.consumers() if is_op(node, "Cast"))
+            for old in [*(value for value in casts if value.dtype == past.dtype), choice.result]:
+                new = _like(old, result)
+                new.name = old.name if old.is_graph_output() else new.name
+                old.replace_all_uses_with(new, replace_graph_outputs=True)
+        for name, values in {"then_branch": projected, "else_branch": held}.items():
+            branch.attributes[name] = ir.AttrGraph(name, _returning(values, name))
         remove_unused_nodes(model)
-        for attribute in branch.attributes.values():
-            _sink_into(attribute.as_graph(), graph)
         graph.sort()
+        for body in bodies(branch):
+            _sink_into(body, graph)
         return ir.passes.PassResult(model, modified=True)
 
 
-def _choices_at(past: ir.Value) -> list[_Choice]:
+def _choice_at(past: ir.Value) -> _Choice | None:
     """Looks through the casts that lowering may have put before and after the Concat."""
-    found = []
     for node in past.consumers():
-        if is_op(node, "Cast"):
-            found += _choices_at(node.outputs[0])
-        elif is_op(node, "Concat") and len(node.inputs) == 2 and operand(node) is past:
+        if is_op(node, "Cast") and (found := _choice_at(node.outputs[0])):
+            return found
+        if is_op(node, "Concat") and len(node.inputs) == 2 and operand(node) is past:
             reader = only_reader(node.outputs[0])
             reader = only_reader(reader.outputs[0]) if reader and is_op(reader, "Cast") else reader
             if reader and is_op(reader, "Slice"):
-                found.append(_Choice(past, operand(node, 1), reader.outputs[0]))
-    return found
+                return _Choice(operand(node, 1), reader.outputs[0])
+    return None
 
 
-def _like_result(value: ir.Value, choice: _Choice) -> ir.Value:
-    dtype, node = choice.result.dtype, choice.result.producer()
-    assert dtype is not None and node is not None
-    return value if value.dtype == dtype else cast_before(node, value, dtype, "precision")
+def _like(other: ir.Value, value: ir.Value) -> ir.Value:
+    """Returns the value in the other's dtype."""
+    dtype, producer = other.dtype, value.producer()
+    assert dtype is not None and producer is not None
+    if value.dtype == dtype:
+        return value
+    producer.append(cast := new_cast(value, dtype, "precision", other.producer() or producer))
+    return cast.outputs[0]
+
+
+def _returning(values: Sequence[ir.Value], name: str) -> ir.Graph:
+    nodes = [ir.node("Identity", [value]) for value in values]
+    for node, value in zip(nodes, values, strict=True):
+        node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+    return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=name)
 
 
 def _sink_into(body: ir.Graph, graph: ir.Graph) -> None:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import DataType, constant_of, values_in
 
-# Those of onnxconverter-common and of onnxruntime's converter.
+# That of onnxconverter-common, and float16's own.
 _LIMITS = (1e4, 65504)
 
 

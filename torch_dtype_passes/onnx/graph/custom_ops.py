@@ -1,4 +1,4 @@
-"""Ops that onnxruntime does not know, and the user's functions that compute them."""
+"""Ops that no runtime knows by itself, and the user's functions that compute them."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ _RUNTIME_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview", "com.microsoft", "com.ms.")
 def is_custom(node: ir.Node, model: ir.Model) -> bool:
     if USER_FUNCTION in node.meta:
         return True
-    if not node.domain:  # TensorRT's plugins are often in ONNX's own domain.
+    if not node.domain:  # An engine's plugins are often in ONNX's own domain.
         return node.op_type.endswith("_TRT") or "plugin_version" in node.attributes
     is_known = node.op_identifier() in model.functions or PYTHON_KERNEL in node.meta
     return not is_known and not node.domain.startswith(_RUNTIME_DOMAINS)
