@@ -112,7 +112,7 @@ def test_lowering(folder):
         ("verify half.pt2 half.pt2", "not an ONNX model"),
         ("verify half.pt2 half.onnx --inputs short.npz", "do not fit"),
         ("verify half.pt2 half.onnx --inputs misnamed.npz", "inputs are ['x']"),
-        ("verify half.pt2 half.onnx --inputs half.onnx", "not an .npz file"),
+        ("verify half.pt2 half.onnx --inputs half.onnx", "no known kind of sample"),
     ],
 )
 def test_bad_input_gets_one_line_and_damages_nothing(folder, command, message):

@@ -54,7 +54,7 @@ def test_each_cast_is_described(form, tmp_path):
         {"scale": 3, "": 1},
         246,
     )
-    assert str(report).endswith("4 casts, moving 246 bytes")
+    assert str(report).startswith("4 casts, moving 246 bytes (2 safety")
 
 
 def test_a_stock_file_has_unlabelled_casts(tmp_path):

@@ -84,12 +84,12 @@ def build_parser(*, as_json: bool = False) -> argparse.ArgumentParser:
     inputs.add_argument(
         "--inputs",
         type=Path,
-        metavar="NPZ",
+        metavar="FILE",
         help="default: the saved example inputs, or random ones",
     )
     _add_axes(inputs)
     inputs.add_argument(
-        "--samples", type=Path, nargs="+", metavar="NPZ", help="many inputs; the worst is shown"
+        "--samples", type=Path, nargs="+", metavar="FILE", help="many inputs; the worst is shown"
     )
     verify.add_argument(
         "--tolerance",
@@ -118,7 +118,9 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 
 def _add_metric(group: Any) -> None:
     group.add_argument(
-        "--metric", metavar="MODULE:FUNCTION", help="your own error, as function(got, want)"
+        "--metric",
+        metavar="NAME",
+        help="cosine, psnr, top1, or MODULE:FUNCTION for your function(got, want)",
     )
 
 
@@ -156,7 +158,11 @@ def _add_lower(lower: argparse.ArgumentParser) -> None:
     lower.add_argument("--dtype", choices=_HALVES, help="default: the plan's, or float16")
     inputs = lower.add_mutually_exclusive_group()
     inputs.add_argument(
-        "--samples", type=Path, nargs="+", metavar="NPZ", help="real inputs; default: random ones"
+        "--samples",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="real inputs: .npz, .npy, .pt, .safetensors, .json or folders; default: random ones",
     )
     _add_axes(inputs)
     _add_lowering(lower, "--keep-node")
@@ -207,7 +213,7 @@ def _add_export(export: argparse.ArgumentParser) -> None:
     lowering = export.add_argument_group("lowering a float32 model, or repairing a half one")
     lowering.add_argument("--lower-precision", choices=_HALVES)
     lowering.add_argument(
-        "--samples", type=Path, nargs="+", metavar="NPZ", help="default: the saved example inputs"
+        "--samples", type=Path, nargs="+", metavar="FILE", help="default: the saved example inputs"
     )
     _add_lowering(lowering)
 

@@ -19,18 +19,18 @@ from ..errors import InputError
 from ..formats.plan import PrecisionPlan
 from ..onnx.files.load import as_model
 from ..precision.lower_precision import lower_precision
-from ..reports.base import Report, printable
+from ..reports.base import Report, wrapped
 from ..reports.explanation import explain
 from ..reports.progress import Progress
 from ..rules.opmath import Opmath
 from ..samples.arrays import RandomSamples
+from ..samples.files import sample_paths
 from ..targets.target import Target, as_target
 from ..verification.verify import verify
 from .files import (
     check_destinations,
     data_files,
     is_archive,
-    load_arrays,
     load_inputs,
     load_program,
 )
@@ -39,7 +39,7 @@ from .files import (
 def run_export(options: Namespace) -> int:
     check_destinations(
         [options.output, *data_paths(options.output), options.html, options.save_plan],
-        [options.program, options.plan, *(options.samples or ())],
+        [options.program, options.plan, *_sample_files(options)],
     )
     opmath, program = _opmath(options), load_program(options.program)
     base = options.target or target_of_runner(options.runner) or default_target_of(program)
@@ -64,7 +64,7 @@ def run_lower(options: Namespace) -> int:
     model = as_model(options.onnx, "lower")
     check_destinations(
         [options.output, *data_paths(options.output), options.html, options.save_plan],
-        [options.onnx, options.plan, *(options.samples or ()), *data_files(model)],
+        [options.onnx, options.plan, *_sample_files(options), *data_files(model)],
     )
     base = options.target or target_of_runner(options.runner) or DEFAULT_TARGET
     dtype = options.dtype or (PrecisionPlan.load(options.plan).dtype if options.plan else "float16")
@@ -80,8 +80,13 @@ def run_lower(options: Namespace) -> int:
     return _write(lowered, options, options.external_data or bool(data_files(model)))
 
 
+def _sample_files(options: Namespace) -> list[Path]:
+    inputs = getattr(options, "inputs", None)
+    return list(sample_paths([inputs] if inputs else options.samples or ()))
+
+
 def _arrays_or_random(paths: list[Path] | None, options: Namespace) -> Any:
-    return map(load_arrays, paths) if paths else RandomSamples(dict(options.axis))
+    return paths or RandomSamples(dict(options.axis))
 
 
 def _lowering_arguments(options: Namespace) -> dict[str, Any]:
@@ -111,10 +116,8 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
     if getattr(options, "save_plan", None) and report.plan:
         report.plan.save(options.save_plan)
     totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
-    summary = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
-    lines = list(map(printable, report.lowering_summary))
-    lines.insert(bool(report.no_gain), summary)
-    print(_as_json(report, options) or "\n".join(lines))
+    wrote = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
+    print(_as_json(report, options) or "\n".join([*wrapped(report.lowering_summary), wrote]))
     return 0
 
 
@@ -133,10 +136,7 @@ def run_explain(options: Namespace) -> int:
 
 
 def run_verify(options: Namespace) -> int:
-    paths, judged = (
-        [options.inputs] if options.inputs else options.samples,
-        options.onnx or options.program,
-    )
+    paths, judged = _sample_files(options), options.onnx or options.program
     reference: Any
     if is_archive(options.program) or options.program.suffix == ".pt2":
         if options.onnx is None or options.axis:
@@ -147,7 +147,7 @@ def run_verify(options: Namespace) -> int:
         reference, samples = as_model(options.program, "verify"), _arrays_or_random(paths, options)
     is_alone = judged == options.program and not isinstance(reference, ExportedProgram)
     model = reference if is_alone else as_model(judged, "verify")
-    read = [options.program, judged, *(paths or ()), *data_files(reference), *data_files(model)]
+    read = [options.program, judged, *paths, *data_files(reference), *data_files(model)]
     check_destinations([options.html], read)
     verdict = verify(
         reference,
@@ -202,7 +202,7 @@ def _lowered(program: ExportedProgram, options: Namespace, target: Target) -> Ex
         if given := [f"--{flag.replace('_', '-')}" for flag in flags if getattr(options, flag)]:
             raise InputError(f"{' and '.join(given)} would need --lower-precision. Add that.")
         return program
-    loaded = (load_inputs(path, program) for path in options.samples or ())
+    loaded = (load_inputs(path, program) for path in _sample_files(options))
     calls = loaded if options.samples else filter(None, [program.example_inputs])
     return lower_precision(
         program,

@@ -7,17 +7,17 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
 from ..atomic import require_writable
 from ..errors import InputError
-from ..fx.nodes import dtype_of, user_inputs
+from ..fx.nodes import user_inputs
 from ..onnx.files.weights import external_tensors
-from ..runtime.feeds import tensor_from
+from ..samples.arrays import read_array
 from ..samples.calls import Call, converted_for_input
+from ..samples.files import for_inputs, load_sample, require_one_sample
 
 _KNOWN_HOMES = {"grouped_mm_fallback": "transformers.integrations.moe"}
 
@@ -88,22 +88,14 @@ def _require_imports(path: Path) -> None:
 
 def load_inputs(path: Path, program: ExportedProgram) -> Call:
     """Args and kwargs from arrays that are named like the inputs, or ``arr_0``, ``arr_1``..."""
-    arrays = load_arrays(path)
     inputs = user_inputs(program)
     # Export took the other inputs for constants.
     names = [
         node.name for node in inputs if isinstance(node.meta["val"], torch.Tensor | torch.SymInt)
     ]
-    positions = [f"arr_{i}" for i in range(len(names))]
-    if arrays.keys() == set(positions):
-        arrays = {name: arrays[position] for name, position in zip(names, positions, strict=True)}
-    if arrays.keys() != set(names):
-        raise InputError(
-            f"{path} holds the arrays {list(arrays)}, but the program's inputs are {names}. "
-            "Save one array under each of those names."
-        )
+    arrays = for_inputs(load_sample(path), names, str(path))
     leaves = [
-        _as_input(arrays[node.name], dtype_of(node), f"The array {node.name!r} in {path}")
+        _as_input(arrays[node.name], node.meta["val"], f"The array {node.name!r} in {path}")
         if node.name in arrays
         else node.meta["val"]
         for node in inputs
@@ -111,19 +103,11 @@ def load_inputs(path: Path, program: ExportedProgram) -> Call:
     return Call(*program.call_spec.in_spec.unflatten(leaves))
 
 
-def load_arrays(path: Path) -> dict[str, np.ndarray]:
-    with path.open("rb") as file:
-        try:
-            return dict(np.load(file, allow_pickle=False).items())
-        except (AttributeError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"{path} is not an .npz file of arrays, or is truncated. Write it with numpy.savez."
-            ) from error
-
-
-def _as_input(array: np.ndarray, dtype: torch.dtype | None, what: str) -> Any:
-    if array.dtype.kind not in "biufc" or (dtype is None and array.size != 1):
-        wanted = "one integer" if dtype is None else "numbers"
-        raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Save {wanted} there.")
-    converted = converted_for_input(tensor_from(array), dtype or torch.int64, what)
-    return converted.item() if dtype is None else converted
+def _as_input(array: Any, example: Any, what: str) -> Any:
+    tensor = read_array(array, what)
+    if torch.is_tensor(example):
+        require_one_sample(tensor.shape, example.ndim, what)
+        return converted_for_input(tensor, example.dtype, what)
+    if tensor.numel() != 1:
+        raise InputError(f"{what} has the shape {list(tensor.shape)}. Save one integer there.")
+    return converted_for_input(tensor, torch.int64, what).item()

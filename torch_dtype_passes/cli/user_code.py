@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..errors import InputError
+from ..metrics.named import METRICS
 
 
 @contextlib.contextmanager
@@ -24,9 +25,9 @@ def users_modules(names: Iterable[str]) -> Iterator[None]:
 
 
 def metric_named(name: str | None) -> Callable[[Any, Any], float] | None:
-    if name is None:
-        return None
-    wanted = "a module and a function of (got, want), such as my_checks:changed_tokens"
+    if name is None or name in METRICS:
+        return METRICS.get(name or "")
+    wanted = f"one of {list(METRICS)}, or a function of (got, want) such as my_checks:changed"
     if not callable(function := _resolved(pkgutil.resolve_name, name, "--metric", wanted)):
         raise InputError(f"--metric {name} is no function. Give {wanted}.")
 

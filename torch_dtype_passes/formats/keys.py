@@ -23,6 +23,8 @@ TARGET_KEY = "pkg.torch_dtype_passes.target"
 LOWERING_KEY = "pkg.torch_dtype_passes.lowering"
 # On the ONNX model of a decoder that fills the encoder's part of its cache if that is empty.
 FILLS_ENCODER_KEY = "pkg.torch_dtype_passes.fills_encoder_cache"
+# On a cast in a lowered file whose size is dynamic: its elements on the largest sample.
+ELEMENTS_KEY = "pkg.torch_dtype_passes.elements"
 # On the FX node that checks a size: the guard's source line and condition.
 GUARD_KEY = "pkg.torch_dtype_passes.guard"
 

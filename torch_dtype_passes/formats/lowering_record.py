@@ -47,7 +47,11 @@ class LoweringRecord:
             so that a backend cannot fuse it.
         weight_bytes: What the weights take in the ONNX file. A runtime converts those that float32
             ops read, and then holds ``loaded_weight_bytes``.
-        weight_bytes_before: What they took in the given file. None for a program.
+        size_before: The bytes of the given model as an ONNX file, weights included.
+        seconds_before: What one run of it takes on the runner, if there is one and it can.
+        kernels: How many of each op that holds a whole attention, norm or the like the result has.
+        tried: The share of work in half and the error, at the points that the search tried.
+        error_growth: Modules along the model, with their results' error on the first sample.
         quantized_bytes: Of ``weight_bytes``, those in 8 bits or fewer, which half cannot shrink.
         trials: The made inputs and the stream that it was tried on, beyond the samples.
         fused: Whether it was checked with ``fuse=True``, which `export` then does by default.
@@ -81,7 +85,13 @@ class LoweringRecord:
     fused: bool = False
     weight_bytes: int | None = None
     loaded_weight_bytes: int | None = None
-    weight_bytes_before: int | None = None
+    size_before: int | None = None
+    size_after: int | None = None
+    seconds_before: float | None = None
+    seconds_after: float | None = None
+    kernels: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    tried: tuple[tuple[float, float], ...] = ()
+    error_growth: tuple[tuple[str, float], ...] = ()
     quantized_bytes: int = 0
     trials: tuple[Trial, ...] = ()
 
@@ -91,7 +101,8 @@ class LoweringRecord:
         return {key: value for key, value in data.items() if key != "plan"}
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict() | {"plan": self.plan and self.plan.to_dict()})
+        data = self.to_dict() | {"plan": self.plan and self.plan.to_dict()}
+        return json.dumps(data, separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str) -> "LoweringRecord":
@@ -100,7 +111,8 @@ class LoweringRecord:
         for key in ("scales", "would_scale"):
             data[key] = tuple(Scale(**scale) for scale in data[key])
         data["runner_on_cpu"] = tuple(data.get("runner_on_cpu", ()))
-        data["broken_units"] = tuple(map(tuple, data.get("broken_units", ())))
+        for key in ("broken_units", "tried", "error_growth"):
+            data[key] = tuple(map(tuple, data.get(key, ())))
         data["trials"] = tuple(Trial(**trial) for trial in data.get("trials", ()))
         data["plan"] = data.get("plan") and PrecisionPlan.from_dict(data["plan"])
         return LoweringRecord(**data)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats.lowering_record import LoweringRecord, Scale, Trial
+from ..formats.lowering_record import LoweringRecord, Scale
 from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from ..metrics.error import as_real, worst_error
 from ..onnx.graph.weight_sizes import quantized_bytes, weight_bytes
@@ -19,7 +19,9 @@ from ..targets.onnxruntime_webgpu.backend import OnnxruntimeWebGpu
 from .analysis import Analysis
 from .calibration import Calibration, Sample
 from .final_check import FinalCheck
+from .gains import error_growth, seconds_on, whole_kernels
 from .options import Options
+from .simulation import Simulation
 from .sources.source import Lowered, Source
 
 # Scaling by a power of two changes no digit, unless a value leaves the range of float32.
@@ -108,9 +110,7 @@ class Engine:
         check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
         return Attempt(plan, lowered, check, check.error())
 
-    def finish(
-        self, attempt: Attempt, would_scale: tuple[Scale, ...] = (), trials: Iterable[Trial] = ()
-    ) -> Any:
+    def finish(self, attempt: Attempt, **of_the_search: Any) -> Any:
         """Returns the attempt's program or model, with the record of what was reached."""
         plan, lowered, options = attempt.plan, attempt.lowered, self.options
         attempt.check.require_loadable()
@@ -127,8 +127,6 @@ class Engine:
             matmul_share=lowered.matmul_share,
             weight_share=lowered.weight_share,
             scales=self._described_scales,
-            would_scale=would_scale,
-            trials=tuple(trials),
             broken_units=self.analysis.units_broken_by_the_search(plan),
             plan=plan,
             runner=name_of_runner(options.runner),
@@ -138,15 +136,36 @@ class Engine:
             fused=options.fuse,
             weight_bytes=stored,
             loaded_weight_bytes=loaded,
-            weight_bytes_before=self.source.weight_bytes,
             quantized_bytes=quantized_bytes(lowered.graph),
             random_inputs=options.has_random_inputs,
+            **of_the_search,
         )
+        record = self._with_gains(record, attempt)
         self.source.finish(lowered, record, self.analysis.measurements.shapes)
         if plan.float32.keys() >= set(self.source.candidates) and not plan.half_weights:
             warnings.warn(
                 f"lower_precision runs nothing in {dtype_name(options.half)}. "
                 "explain(program).kept_float32 says why.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return lowered.result
+
+    def _with_gains(self, record: LoweringRecord, attempt: Attempt) -> LoweringRecord:
+        analysis, source, plan, lowered = self.analysis, self.source, attempt.plan, attempt.lowered
+        halves = analysis.groups_named(set(source.candidates) - plan.float32.keys())
+        simulation = Simulation(
+            analysis, self.calibration, analysis.groups_named(plan.half_weights)
+        )
+        growth = error_growth(analysis, simulation, halves, self.calibration[0].feeds)
+        record = dataclasses.replace(
+            record, kernels=whole_kernels(lowered.graph), error_growth=growth
+        )
+        if (runner := self.options.runner) is not None:
+            self.options.progress.step(f"Timing it on {name_of_runner(runner)}")
+            graphs, sample = (source.given_graph, lambda: lowered.graph), self.calibration[0]
+            old, new = (seconds_on(runner, graph, source, sample) for graph in graphs)
+            record = dataclasses.replace(record, seconds_before=old, seconds_after=new)
+        before, after = source.sizes(lowered)
+        return dataclasses.replace(
+            record, size_before=before, size_after=after + len(record.to_json())
+        )

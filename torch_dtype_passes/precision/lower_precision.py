@@ -23,6 +23,7 @@ from ..fusion.fuse import fused, require_fusing_target
 from ..fx.nodes import all_nodes, dtype_of, require_distinct_inputs
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
+from ..metrics.named import as_metric, cosine
 from ..onnx.files.clamped_weights import clamped_weights, describe_clamping
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
@@ -30,7 +31,7 @@ from ..onnx.files.parts import Parts
 from ..onnx.graph.custom_ops import CustomOps
 from ..onnx.graph.nodes import opset_of
 from ..onnx.passes.convert_opset import with_newer_opset
-from ..reports.explanation import RANDOM_INPUTS
+from ..reports.lowering import RANDOM_INPUTS
 from ..reports.progress import Progress
 from ..rules.lattice import HALVES, dtype_name
 from ..rules.opmath import Opmath, Selection
@@ -64,7 +65,7 @@ def lower_precision(
     samples: Iterable[Any] | None,
     tolerance: float | None = None,
     *,
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     rescale: bool = False,
     keep_float32: Opmath | Iterable[str] | None = None,
     lower_io: bool | str | Iterable[str] | None = None,
@@ -91,9 +92,12 @@ def lower_precision(
         dtype: ``torch.float16`` or ``torch.bfloat16``.
         samples: Realistic inputs, each a tensor, a tuple of arguments, a mapping of their names
             or an ``(args, kwargs)`` pair. They are read once. For an ONNX model, each maps the
-            names of its inputs to arrays, and None stands for random ones.
-        tolerance: The largest error of any output, on any sample. The default is 1e-2.
+            names of its inputs to arrays, or is a file's or a folder's path. None stands for
+            random ones.
+        tolerance: The largest error of any output, on any sample. The default is 1e-2, and
+            its square for ``"cosine"``, which grows with the square of the error.
         metric: ``metric(got, want)`` gives the error, from two results shaped like the model's.
+            Or ``"cosine"``, ``"psnr"`` or ``"top1"``.
         rescale: Whether to scale regions that outgrow float16 by a power of two, which is exact.
         keep_float32: Selects ops and modules that must stay in float32. For an ONNX model, a
             list of op types and patterns for node names will do.
@@ -123,7 +127,7 @@ def lower_precision(
             finite in float32.
         ImportError: If onnxruntime is not installed.
     """
-    exported = as_module(exported)
+    exported, metric = as_module(exported), as_metric(metric)
     _check_arguments(exported, dtype, tolerance, metric, dynamic_shapes)
     is_program = isinstance(exported, torch.nn.Module | ExportedProgram)
     for_export = {
@@ -239,7 +243,8 @@ def _open_file(
 
 def _tolerance(given: float | None, metric: Metric | None, plan: PrecisionPlan | None) -> float:
     if given is not None or plan is None:
-        return _DEFAULT_TOLERANCE if given is None else float(given)
+        default = _DEFAULT_TOLERANCE**2 if metric is cosine else _DEFAULT_TOLERANCE
+        return default if given is None else float(given)
     if (plan.metric is None) != (metric is None):
         raise InputError(
             f"The plan's tolerance is in {plan.metric or 'the default error'}. Give the same "
@@ -297,8 +302,6 @@ def _check_arguments(
         raise InputError(
             f"lower_precision lowers to torch.float16 or torch.bfloat16, not {dtype!r}."
         )
-    if metric is not None and not callable(metric):
-        raise TypeError(f"metric= takes a function of (got, want), not {metric!r}.")
     is_number = isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
     if tolerance is not None and (not is_number or (tolerance == 0 and metric is None)):
         raise InputError(

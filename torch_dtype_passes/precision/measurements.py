@@ -12,6 +12,7 @@ import torch
 from ..errors import DtypeError, InputError
 from ..fx.interpreter import tensors_in
 from ..metrics.error import is_an_answer
+from ..metrics.sketches import subsample
 from ..onnx.graph.metadata import onnx_origin
 from ..onnx.graph.nodes import is_op, operand, tensor_view, values_read
 from ..origin import Origin
@@ -32,16 +33,19 @@ _GROWTH = 1.8
 
 
 class Measurements:
-    """What the samples showed of one graph. ``shapes`` has the largest shape of each value."""
+    """What the samples showed of one graph.
+
+    Attributes:
+        shapes: The largest shape of each value.
+        first_results: Some elements of each layer's result, on the first sample.
+    """
 
     def __init__(self, source: Source) -> None:
-        self._reference, self._view, self._has_eager = (
-            source.reference,
-            source.view,
-            source.has_eager,
-        )
+        self._reference, self._view = source.reference, source.view
+        self._has_eager = source.has_eager
         self.ranges = Ranges()
         self.shapes: dict[ir.Value, tuple[int, ...]] = {}
+        self.first_results: dict[ir.Node, torch.Tensor] = {}
 
     def add(self, feeds: list[torch.Tensor], what: str) -> list[torch.Tensor]:
         """Measures one sample, and returns its outputs."""
@@ -133,6 +137,9 @@ class Measurements:
             return results
         for value, array in zip(node.outputs, results, strict=True):
             self._note(value, array)
+        is_a_layer = op.kind in Kind.CONTRACTION and node.graph is self._reference.model.graph
+        if is_a_layer and is_float32(results[0]) and node not in self.first_results:
+            self.first_results[node] = subsample(tensor_view(results[0]))
         if is_op(node, "MatMul", "Einsum") and op.is_float and not op.weights:
             self.ranges.note_product(op, _factors_with_summed_axes(node, operands))
         if is_op(node, "Softmax") and self._has_a_fully_masked_row(node, operands[0]):

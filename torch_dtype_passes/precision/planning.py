@@ -65,12 +65,16 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
                 return False
         return True
 
+    def finish(attempt: Attempt) -> Any:
+        results, tried = (*trials.results, *stream.results), tuple(sorted(search.tried.items()))
+        return engine.finish(attempt, would_scale=would_scale, trials=results, tried=tried)
+
     latest, checked = None, None
     if not source.backend.half_sums and options.runner is None:
         # Most models need no search, and then the check is the only run in half.
         latest, checked = attempt(), search.lowered
         if latest.error <= goal and holds_beyond_the_samples():
-            return engine.finish(latest, would_scale, trials.results + stream.results)
+            return finish(latest)
     if analysis.facts.ranges.fully_masked & analysis.applying_masks:
         # In half such a row attends otherwise, and the samples count that as an error.
         masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
@@ -82,7 +86,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
             latest, checked = attempt(), search.lowered
         if latest.error <= options.tolerance:
             if holds_beyond_the_samples():
-                return engine.finish(latest, would_scale, trials.results + stream.results)
+                return finish(latest)
         elif not search.undo_narrowing():
             if not search.widen(0.1):
                 raise _failure(latest.error, engine)

@@ -6,6 +6,10 @@ import io
 import json
 import math
 import os
+import re
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +20,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..atomic import staged
+
+_NUMBER = re.compile(r"(\d+)")
 
 
 class Report(abc.ABC):
@@ -72,6 +78,36 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def wrapped(lines: Iterable[str]) -> list[str]:
+    """Wraps printable lines at the terminal's width. Text for a file or a pipe stays as it is."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    options: dict[str, Any] = {
+        "subsequent_indent": "  ",
+        "break_long_words": False,
+        "break_on_hyphens": False,
+    }
+    return [textwrap.fill(printable(line), width, **options) for line in lines]
+
+
+def fold_layers(
+    rows: Iterable[tuple[Any, ...]], at: int = 0, by: int | None = None
+) -> dict[tuple[Any, ...], list[tuple[Any, ...]]]:
+    """Groups the rows whose first ``by`` cells differ only in the numbers of the module ``at``.
+
+    The key of a group of several layers has a ``*`` for each number that differs.
+    """
+    groups: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
+    for row in rows:
+        key = *row[:at], _NUMBER.sub("*", row[at]), *row[at + 1 : by]
+        groups.setdefault(key, []).append(row)
+
+    def pattern(group: list[tuple[Any, ...]]) -> str:
+        parts = zip(*(_NUMBER.split(row[at]) for row in group), strict=False)
+        return "".join(part[0] if len(set(part)) == 1 else "*" for part in parts) or "(top level)"
+
+    return {(*key[:at], pattern(group), *key[at + 1 :]): group for key, group in groups.items()}
+
+
 def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str:
     """Tables as plain text that is never wrapped, each followed by a blank line."""
     text = io.StringIO()
@@ -79,13 +115,14 @@ def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str
     for headers, rows in ((headers, list(rows)) for headers, rows in tables):
         if not rows:
             continue
+        filled = [i for i in range(len(headers)) if any(row[i] != "" for row in rows)]
         columns = [
-            Column(header, justify="left" if isinstance(cell, str) else "right")
-            for header, cell in zip(headers, rows[0], strict=True)
+            Column(headers[i], justify="left" if isinstance(rows[0][i], str) else "right")
+            for i in filled
         ]
         table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
         for row in rows:
-            table.add_row(*(Text(_cell(cell)) for cell in row))
+            table.add_row(*(Text(_cell(cell)) for cell in map(row.__getitem__, filled)))
         console.print(table, "")
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 

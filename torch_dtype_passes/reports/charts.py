@@ -1,11 +1,13 @@
-"""The geometry of the report's two charts. The template turns it into SVG."""
+"""The geometry of the reports' charts. The template turns it into SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from ..formats.lowering_record import LoweringRecord
 
 WIDTH, LEFT, RIGHT = 1000, 52, 130
 
@@ -52,4 +54,28 @@ def draw_charts(layers: Sequence[Any]) -> dict[str, Any]:
             (info.tiny, "smallest normal"),
             *([] if is_bfloat16 else [(info.tiny * info.eps, "smallest nonzero")]),
         ],
+    }
+
+
+def lowering_charts(record: LoweringRecord) -> dict[str, Any]:
+    """Lays out the error against the share in half, and along the model, each half as wide."""
+    left, right = LEFT, WIDTH // 2 - 20
+
+    def x(share: float) -> float:
+        return round(left + 12 + share * (right - left - 24), 1)
+
+    def axis(errors: Iterable[float]) -> Axis:
+        exponents = [math.log10(error) for error in errors if 0 < error < math.inf] or [-3]
+        top = math.floor(max(exponents)) + 1
+        return Axis(max(min(math.floor(min(exponents)), top - 2), top - 6), top, 200)
+
+    count = max(len(record.error_growth) - 1, 1)
+    return {
+        "frame": {"width": WIDTH // 2, "left": left, "right": right},
+        "shares": [(x(n / 4), f"{n / 4:.0%}") for n in range(5)],
+        "errors": axis([record.tolerance, record.error, *(error for _, error in record.tried)]),
+        "tried": [(x(share), share, error) for share, error in record.tried],
+        "chosen": x(record.matmul_share),
+        "growth_axis": axis(error for _, error in record.error_growth),
+        "growth": [(x(i / count), *point) for i, point in enumerate(record.error_growth)],
     }

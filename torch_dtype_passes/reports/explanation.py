@@ -15,8 +15,8 @@ from ..compat.symbols import example_size
 from ..compat.tracing_lock import graph_work
 from ..exporter.passes.copy_fx_notes import CopyFxNotes
 from ..exporter.records import lowering_record_of
-from ..formats.keys import FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
-from ..formats.lowering_record import LoweringRecord, Scale, Trial
+from ..formats.keys import ELEMENTS_KEY, FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
+from ..formats.lowering_record import LoweringRecord
 from ..formats.plan import PrecisionPlan
 from ..fx.nodes import all_nodes, is_cast, origin_of, reason_of, value_of
 from ..onnx.files.load import AnyModel, as_model
@@ -28,13 +28,9 @@ from ..onnx.passes.check_validity import blaming_invalid_nodes, find_invalid
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..origin import Origin
 from ..rules import lattice
-from .base import Report, printable, render_tables
-
-RANDOM_INPUTS = (
-    "THE INPUTS WERE RANDOM. Real ones may be larger, and overflow: give some with --samples, or "
-    "samples= in Python."
-)
-_LEAST_GAIN = 0.95  # Of the weights' former size.
+from .base import Report, fold_layers, render_tables, wrapped
+from .charts import lowering_charts
+from .lowering import conclusion, gains, remarks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,120 +105,80 @@ class Explanation(Report):
         return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
 
     @property
-    def no_gain(self) -> str | None:
-        """Says so if a lowered file is no better than the one that it was made from."""
-        if (record := self.lowering) is None or not (before := record.weight_bytes_before):
-            return None
-        if (record.weight_bytes or 0) < _LEAST_GAIN * before:
-            return None
-        if record.quantized_bytes > before / 2:
-            return "The result is no smaller and will be no faster: the model is quantized already."
-        is_idle = not record.matmul_share
-        return "The result is no smaller and will be no faster." if is_idle else None
-
-    @property
     def lowering_summary(self) -> list[str]:
         if (record := self.lowering) is None:
             return []
-        error = "error" if record.metric is None else record.metric
-        lines = [
-            *filter(None, [self.no_gain]),
-            f"Lowered to {record.dtype}: {record.matmul_share:.1%} of the matmul work and "
-            f"{record.weight_share:.1%} of the weight bytes, with casts that move "
-            f"{self.bytes:,} bytes.",
-            f"On the samples, {error} is {record.error:.2g} for a tolerance of "
-            f"{record.tolerance:g}{'' if record.was_run else ', in a simulation only'}.",
+        figures = (f"  {label + ':':9}{text}" for label, text in gains(record).items())
+        return [conclusion(record), *figures, *remarks(record)]
+
+    @property
+    def tables(self) -> dict[str, tuple[Sequence[str], list[tuple[Any, ...]]]]:
+        """Returns the headers and the rows under each title. Repeated layers are one row."""
+        kept = ((module, why) for module, reasons in self.kept_float32.items() for why in reasons)
+        casts = (
+            (c.module, c.op, c.reason, c.from_dtype, c.to_dtype, _short(c.source), c.bytes)
+            for c in self
+        )
+        on_cpu = ((c.module, c.op, c.onnx_op, c.dtype, _short(c.source)) for c in self.on_cpu)
+        cast_rows = [
+            (*key[:5], len(rows), _total(row[-1] for row in rows), key[5])
+            for key, rows in fold_layers(casts, by=-1).items()
         ]
-        if (stored := record.weight_bytes or 0) < (loaded := record.loaded_weight_bytes or 0):
-            lines.append(f"The weights take {stored:,} bytes, and {loaded:,} once loaded.")
-        if record.quantized_bytes > stored / 20 and record.weight_bytes_before:
-            lines.append(
-                f"{record.quantized_bytes / record.weight_bytes_before:.0%} of the weight bytes "
-                f"are quantized, and stay as they are. Half takes the weights from "
-                f"{record.weight_bytes_before:,} to {stored:,} bytes."
-            )
-        lines += _describe_trials(record.trials)
-        lines += [RANDOM_INPUTS] * record.random_inputs
-        if record.runner is not None:
-            on_cpu = left_to_the_cpu(record.runner_on_cpu)
-            lines.append(f"On {record.runner} it is {record.runner_error:.2g}{on_cpu}.")
-        lines += [f"Scaled by 2^{s.exponent}: {_region(s)}." for s in record.scales]
-        lines += [f"rescale=True would bring into range: {_region(s)}." for s in record.would_scale]
-        lines += [
-            f"For the tolerance, the {name} in {module or '(top level)'} has casts inside, and "
-            "will not fuse."
-            for name, module in record.broken_units
-        ]
-        return lines
+        return {
+            "Kept in float32": (
+                ("kept in float32", "times", "why"),
+                [(module, len(rows), why) for (module, why), rows in fold_layers(kept).items()],
+            ),
+            "Casts": (
+                ("module", "op", "reason", "from", "to", "times", "bytes", "source"),
+                cast_rows,
+            ),
+            "Left to the CPU": (
+                ("module", "op", "on the CPU", "dtype", "times", "source"),
+                [(*key[:4], len(rows), key[4]) for key, rows in fold_layers(on_cpu).items()],
+            ),
+        }
+
+    def _html_context(self) -> dict[str, Any]:
+        if (record := self.lowering) is None:
+            return {"explanation": self}
+        words = {
+            "conclusion": conclusion(record),
+            "gains": gains(record),
+            "remarks": remarks(record),
+        }
+        return {"explanation": self, "lowering": words | lowering_charts(record)}
+
+    def __str__(self) -> str:
+        totals = ", ".join(f"{count} {reason}" for reason, count in self.by_reason.items())
+        lines = [*self.lowering_summary, self.headline + f" ({totals})" * bool(totals)]
+        return "\n".join([*wrapped(lines), "", render_tables(*self.tables.values())]).rstrip()
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": "torch_dtype_passes.explain/1",
+            "lowering": self.lowering and self.lowering.to_dict(),
             "casts": [dataclasses.asdict(cast) for cast in self],
             "by_reason": self.by_reason,
             "by_module": self.by_module,
             "bytes": self.bytes,
             "kept_float32": self.kept_float32,
             "on_cpu": [dataclasses.asdict(op) for op in self.on_cpu],
-            "lowering": self.lowering and self.lowering.to_dict(),
         }
 
     def summary(self) -> dict[str, Any]:
         return {
+            "lowering": self.lowering and self.lowering.to_dict(),
             "casts": len(self),
             "by_reason": self.by_reason,
             "bytes": self.bytes,
             "ops_on_cpu": len(self.on_cpu),
-            "lowering": self.lowering and self.lowering.to_dict(),
         }
 
-    def _html_context(self) -> dict[str, Any]:
-        return {"explanation": self}
 
-    def __str__(self) -> str:
-        def shown(module: str) -> str:
-            return module or "(top level)"
-
-        rows = [
-            (c.reason, c.from_dtype, c.to_dtype, c.op, shown(c.module), c.bytes, _short(c.source))
-            for c in self
-        ]
-        tables = render_tables(
-            (("reason", "from", "to", "op", "module", "bytes", "source"), rows),
-            (("reason", "casts"), self.by_reason.items()),
-            (("module", "casts"), [(shown(m), count) for m, count in self.by_module.items()]),
-            (
-                ("kept in float32", "why"),
-                [(shown(m), "; ".join(why)) for m, why in self.kept_float32.items()],
-            ),
-            (
-                ("on the CPU", "dtype", "op", "module", "source"),
-                [
-                    (c.onnx_op, c.dtype, c.op, shown(c.module), _short(c.source))
-                    for c in self.on_cpu
-                ],
-            ),
-        )
-        return tables + "\n".join([*map(printable, self.lowering_summary), self.headline])
-
-
-def _describe_trials(trials: Sequence[Trial]) -> Iterator[str]:
-    if held := [trial.inputs for trial in trials if trial.holds]:
-        yield f"It also holds on inputs made from the samples: {'; '.join(held)}."
-    for trial in (trial for trial in trials if not trial.holds):
-        outcome = "it breaks down" if trial.error is None else f"the error is {trial.error:.2g}"
-        yield f"Limit: {outcome} on an input that is {trial.inputs}. Add one if it can occur."
-
-
-def left_to_the_cpu(op_types: Iterable[str]) -> str:
-    """Words the ops that a runner left to the CPU, as the end of a sentence."""
-    counts = ", ".join(f"{n} {op}" for op, n in collections.Counter(op_types).most_common())
-    return f", with {counts} on the CPU" * bool(counts)
-
-
-def _region(scale: Scale) -> str:
-    ends = dict.fromkeys(m or "(top level)" for m in (scale.first_module, scale.last_module))
-    return f"values of up to {scale.largest:.2g} in {' to '.join(ends)}"
+def _total(sizes: Iterable[int | None]) -> int | None:
+    known = [size for size in sizes if size is not None]
+    return sum(known) if known else None
 
 
 def _short(source: str) -> str:
@@ -307,6 +263,8 @@ def _onnx_cast(node: ir.Node, sizes: dict[str, int]) -> Cast:
     after = ir.DataType(to.as_int()) if to is not None and not to.is_ref() else result.dtype
     shape = source.shape if result.shape is None else result.shape
     moved = None
+    if (noted := node.metadata_props.get(ELEMENTS_KEY, "")).isdecimal():
+        shape = ir.Shape([int(noted)])
     if shape is not None and before is not None and after is not None:
         moved = _bytes([size_at(dim, sizes) for dim in shape], before.itemsize + after.itemsize)
     origin = onnx_origin(node)

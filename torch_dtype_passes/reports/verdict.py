@@ -4,11 +4,13 @@ import dataclasses
 import math
 from typing import Any
 
+from ..metrics.named import METRICS
 from ..origin import Origin
 from ..rules.opmath import Opmath
-from .base import Report, printable, render_tables
+from .base import Report, render_tables, wrapped
 from .charts import draw_charts
-from .explanation import RANDOM_INPUTS, Explanation, left_to_the_cpu
+from .explanation import Explanation
+from .lowering import RANDOM_INPUTS, left_to_the_cpu
 
 _MOST_ROWS = 4  # In the text of a pass.
 _REJECTIONS = {
@@ -238,7 +240,7 @@ class Verdict(Report):
         if name := self.missing_metric:
             remarks.append(
                 f"The graph was lowered by the metric {name}, and is judged by the default error. "
-                f"Pass metric=, or --metric MODULE:{name}."
+                f"Pass metric=, or --metric {'MODULE:' * (name not in METRICS)}{name}."
             )
         if self.uncompared and not self.proves_nothing:
             names = list(self.uncompared)
@@ -319,7 +321,7 @@ class Verdict(Report):
             (("overflow in", "module", "dtype", "values"), sites if len(sites) > 1 else ()),
             (headers, rows),
         )
-        return "\n".join([*map(printable, lines), "", tables]).rstrip()
+        return "\n".join([*wrapped(lines), "", tables]).rstrip()
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ from ..onnx.graph.metadata import example_sizes, size_at
 from ..onnx.graph.nodes import MOVES_VALUES, TO_TORCH, DataType, is_op, onnx_dtype_name, operand
 from ..runtime.feeds import checked_feeds, fed_inputs, fits_a_tensor, require_tensors, tensor_from
 from .calls import converted_for_input, numbered
+from .files import by_position, for_inputs, is_a_path, load_sample, require_one_sample, sample_paths
 
 RANDOM = "the random inputs"
 
@@ -47,28 +48,29 @@ def read_feeds(model: ir.Model, sample: Any, what: str) -> list[torch.Tensor]:
 
 
 def by_input_name(inputs: Sequence[ir.Value], sample: Any, what: str) -> dict[str, Any]:
-    names = [str(value.name) for value in inputs]
     if not isinstance(sample, Mapping):
-        arrays = sample if isinstance(sample, tuple | list) else [sample]
-        sample = {f"arr_{position}": array for position, array in enumerate(arrays)}
-    if set(sample) == {f"arr_{position}" for position in range(len(names))}:
-        sample = {name: sample[f"arr_{position}"] for position, name in enumerate(names)}
-    if set(sample) != set(names):
-        raise InputError(
-            f"The model's inputs are {names}, but {what} has {list(sample)}. Give a mapping with "
-            "one array under each of those names."
-        )
-    return dict(sample)
+        sample = by_position(sample if isinstance(sample, tuple | list) else [sample])
+    return for_inputs(sample, [str(value.name) for value in inputs], what)
 
 
 def as_feed(given: Any, value: ir.Value, sample: str) -> torch.Tensor:
     what = f"The array {value.name!r} of {sample}"
-    if not torch.is_tensor(given):
+    tensor = read_array(given, what)
+    if value.shape is not None:
+        require_one_sample(tensor.shape, len(value.shape), what)
+    return converted_for_input(tensor, TO_TORCH[value.dtype], what)
+
+
+def read_array(given: Any, what: str) -> torch.Tensor:
+    if torch.is_tensor(given):
+        return given.detach().cpu()
+    try:
         array = np.asarray(given)
-        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-            raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Give numbers there.")
-        given = tensor_from(array)
-    return converted_for_input(given.detach().cpu(), TO_TORCH[value.dtype], what)
+    except ValueError:
+        raise InputError(f"{what} has rows of different lengths. Pad them to one.") from None
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Give numbers there.")
+    return tensor_from(array)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,15 @@ def samples_or_random(model: ir.Model, samples: Any) -> Iterator[tuple[str, Any]
     """Returns each sample with its name."""
     if are_random(samples):
         return _random_samples(model, samples.axes if samples else {})
-    return numbered(samples)
+    given = numbered([samples] if is_a_path(samples) else samples)
+    return (each for what, sample in given for each in _opened(what, sample))
+
+
+def _opened(what: str, sample: Any) -> Iterator[tuple[str, Any]]:
+    if is_a_path(sample):
+        yield from ((str(path), load_sample(path)) for path in sample_paths([sample]))
+    else:
+        yield what, sample
 
 
 def _random_samples(model: ir.Model, axes: Mapping[str, int]) -> Iterator[tuple[str, Any]]:

@@ -24,6 +24,7 @@ from ..formats.keys import TARGET_KEY
 from ..fx.interpreter import tensors_in
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
+from ..metrics.named import as_metric
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
 from ..onnx.files.parts import split_into_parts
@@ -73,7 +74,7 @@ def verify(
     *,
     samples: Iterable[Any] | None = None,
     tolerance: float | None = None,
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     target: str | Target | None = None,
     runner: str | RunFile | None = None,
     progress: bool = False,
@@ -94,6 +95,7 @@ def verify(
         tolerance: The largest error against a high-precision reference. By default it is the one
             that a lowered graph records, or else three times what rounding does to eager.
         metric: ``metric(got, want)`` gives the error, from two results shaped like the model's.
+            Or ``"cosine"``, ``"psnr"`` or ``"top1"``.
         target: The backend that must load the graph. Its narrow kernels are simulated.
         runner: A real backend whose outputs must pass too: ``"onnxruntime-cpu"``,
             ``"onnxruntime-cuda"``, ``"onnxruntime-webgpu"`` or ``"openvino"``. The first three are
@@ -102,8 +104,8 @@ def verify(
         progress: Whether to print each step on stderr.
         custom_ops: A function for each op that onnxruntime lacks, as in `lower_precision`.
     """
-    model = as_module(model)
-    _check_arguments(model, tolerance, metric, runner)
+    model, metric = as_module(model), as_metric(metric)
+    _check_arguments(model, tolerance, runner)
     is_file = not isinstance(model, torch.nn.Module | ExportedProgram)
     if samples is not None and (args is not None or kwargs is not None):
         raise InputError("verify takes either samples, or args and kwargs. Leave one out.")
@@ -222,7 +224,7 @@ def _target_that_rounds_more(graph: ir.Model) -> str | None:
     return name if any(map(backend.terms_per_rounding, graph.graph.all_nodes())) else None
 
 
-def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: Any) -> None:
+def _check_arguments(model: Any, tolerance: float | None, runner: Any) -> None:
     if not isinstance(model, torch.nn.Module | ExportedProgram) and not is_a_model(model):
         raise TypeError(
             "verify takes an nn.Module or an ExportedProgram first, or an ONNX model or its path, "
@@ -230,8 +232,6 @@ def _check_arguments(model: Any, tolerance: float | None, metric: Any, runner: A
         )
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"tolerance must be a relative error of 0 or more, not {tolerance!r}.")
-    if metric is not None and not callable(metric):
-        raise TypeError(f"metric= takes a function of (got, want), not {metric!r}.")
     check_runner(runner)
 
 

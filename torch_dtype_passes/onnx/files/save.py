@@ -29,8 +29,10 @@ class AtomicProgram(ONNXProgram):
 
     @property
     def model_proto(self) -> onnx.ModelProto:
-        model = self.model if self.stores_shapes else _without_shapes(self.model.clone())
-        return restore_maps(ir.to_proto(model))
+        return restore_maps(ir.to_proto(self.as_stored()))
+
+    def as_stored(self) -> ir.Model:
+        return self.model if self.stores_shapes else _without_shapes(self.model.clone())
 
     def save(
         self,
@@ -43,7 +45,7 @@ class AtomicProgram(ONNXProgram):
         is_file = isinstance(destination, str | os.PathLike) and not is_stream(destination)
         if is_file:
             load_weights_from(self.model, [Path(destination), *data_paths(destination)])
-        model = self.model.clone() if self.stores_shapes else _without_shapes(self.model.clone())
+        model = self.as_stored().clone()
         graph = model.graph
         if keep_initializers_as_inputs:
             graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ..files.weights import LARGEST_SMALL_WEIGHT, without_large_weights
 from .nodes import READS_SHAPE, DataType, constant_of, is_op, values_in
 
 
@@ -14,6 +15,13 @@ def weight_bytes(model: ir.Model) -> tuple[int, int]:
         stored += tensor.nbytes
         loaded += int(tensor.size * sum(dtype.itemsize for dtype in _dtypes_read(value)))
     return stored, loaded
+
+
+def file_bytes(model: ir.Model) -> int:
+    """Returns about what the model takes when it is saved, without reading a weight."""
+    with without_large_weights(model):
+        graph = ir.to_proto(model).ByteSize()
+    return graph + sum(t.nbytes for _, t in _weights(model) if t.size > LARGEST_SMALL_WEIGHT)
 
 
 def quantized_bytes(model: ir.Model) -> int:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...compat.tracing_lock import graph_work
 from ...errors import DtypeError, InputError
 from ...exporter.pipeline import target_passes
 from ...exporter.records import store_lowering_record
-from ...formats.keys import FLOAT32_KEY, ON_CPU_KEY, TARGET_KEY
+from ...formats.keys import ELEMENTS_KEY, FLOAT32_KEY, ON_CPU_KEY, TARGET_KEY
 from ...formats.lowering_record import LoweringRecord
 from ...formats.plan import OpId, PlannedScale, PrecisionPlan
 from ...onnx.files.float32_form import Float32Form, hide_overridable_weights
@@ -29,6 +30,8 @@ from ...onnx.graph.nodes import (
     TO_ONNX,
     TO_TORCH,
     DataType,
+    is_op,
+    operand,
     opset_of,
     remove_unused_nodes,
     tensor_view,
@@ -36,7 +39,7 @@ from ...onnx.graph.nodes import (
 )
 from ...onnx.graph.patterns import AS_WRITTEN
 from ...onnx.graph.random_numbers import fix_draws, fixed_draws, other_draws
-from ...onnx.graph.weight_sizes import weight_bytes
+from ...onnx.graph.weight_sizes import file_bytes
 from ...onnx.optimizer import whole_op_passes
 from ...onnx.passes.check_validity import require_valid
 from ...onnx.passes.replace_dtypes import require_interface
@@ -74,7 +77,6 @@ class FileSource(Source):
     ) -> None:
         _require_lowerable(model := form.model, options.half)
         self._original, self._parts = original, parts
-        self.weight_bytes, _ = weight_bytes(parts.core)
         self.reference, self._options = ModelReference(form), options
         self.backend = backend_for(options.target, opset_of(model))
         self.view = GraphView(model, self.backend.has_contrib_norms)
@@ -148,6 +150,7 @@ class FileSource(Source):
             graph, _ = self._lowered(plan, weights, floors, has_fixed_draws=True)
         with graph_work():
             require_interface(whole := self._parts.around(model), backend=self.backend)
+        forget_names(whole := whole.clone() if whole is graph else whole)
         result = AtomicProgram(whole, None)
         result.stores_shapes = has_stored_shapes(self._parts.core)
         return Lowered(result, graph, _weight_share(model), share)
@@ -198,14 +201,30 @@ class FileSource(Source):
                 if torch.equal(rounded(weight, self._options.half), weight):
                     yield value
 
+    def sizes(self, lowered: Lowered) -> tuple[int, int]:
+        return file_bytes(self._parts.whole), file_bytes(lowered.result.as_stored())
+
+    def given_graph(self) -> ir.Model:
+        return self._parts.core
+
     def finish(self, lowered: Lowered, record: LoweringRecord, shapes: Shapes) -> None:
         model, inputs = lowered.result.model, self.reference.model.graph.inputs
         store_lowering_record(record, model)
+        _note_sizes_of_casts(model, shapes)
         model.metadata_props[TARGET_KEY] = self._options.target.base
         pairs = ((value.shape or (), shapes.get(value, ())) for value in inputs)
         store_example_sizes(model, (axis for pair in pairs for axis in zip(*pair, strict=False)))
-        forget_names(model)
         load_weights_that_fit(model)
+
+
+def _note_sizes_of_casts(model: ir.Model, shapes: Shapes) -> None:
+    """Notes what the samples showed where the file's shapes do not tell it, for `explain`."""
+    counts = {value.name: math.prod(shape) for value, shape in shapes.items()}
+    for cast in (node for node in model.graph.all_nodes() if is_op(node, "Cast")):
+        shape, names = cast.outputs[0].shape, (operand(cast).name, cast.outputs[0].name)
+        count = next((counts[name] for name in names if name in counts), None)
+        if count is not None and (shape is None or shape.is_dynamic()):
+            cast.metadata_props[ELEMENTS_KEY] = str(count)
 
 
 def _exact_after_a_layer(view: GraphView, lowered: Collection[Op]) -> set[Op]:

@@ -34,6 +34,7 @@ from ...fx.program_draft import ProgramDraft
 from ...onnx.files.float32_form import Float32Form
 from ...onnx.graph.contractions import Shapes, share_of_work_in_half
 from ...onnx.graph.nodes import opset_of
+from ...onnx.graph.weight_sizes import file_bytes
 from ...samples.calls import Call, read_sample
 from ...targets.target import backend_for
 from ..apply.aten_kinds import aten_kind, only_moves_values
@@ -242,9 +243,24 @@ class ProgramSource(Source):
         draft = ProgramDraft(self._program)
         return draft, {name: node for node, name in op_ids(draft.root).items()}
 
+    def sizes(self, lowered: Lowered) -> tuple[int, int]:
+        """Takes the given program's file to be the result's, with its own weights."""
+        given, after = self._context.captured.program, file_bytes(lowered.graph)
+        return after + _stored_bytes(given) - _stored_bytes(lowered.result), after
+
+    def given_graph(self) -> ir.Model:
+        return self._context.exporter(self._context.captured.program, keeps_names=False).model
+
     def finish(self, lowered: Lowered, record: LoweringRecord, shapes: Shapes) -> None:
         found = self._context.captured
         record = dataclasses.replace(
             record, axis_names=found.axis_names, readable_names=found.has_caches
         )
         store_lowering_record(record, lowered.result)
+
+
+def _stored_bytes(program: ExportedProgram) -> int:
+    """Counts the weights that the graph reads, and a tied one once."""
+    draft = ProgramDraft(program)
+    weights = (draft.weight(node) for node in draft.inputs if node.users)
+    return sum({w.data_ptr(): w.nbytes for w in weights if w is not None}.values())

@@ -53,7 +53,6 @@ class Source(abc.ABC):
         is_repair: Whether the given model had half in it already.
         has_eager: Whether the right answer is eager's, and not the graph's own.
         has_fixed_draws: Whether its graphs all draw the same random numbers, which are not eager's.
-        weight_bytes: For a file, what its weights take as it was given.
         export_ids: For a program, how its export names the same ops.
     """
 
@@ -70,7 +69,6 @@ class Source(abc.ABC):
     is_repair: bool
     has_eager: bool
     has_fixed_draws: bool = False
-    weight_bytes: int | None = None
     export_ids: ExportIds | None = None
 
     @abc.abstractmethod
@@ -111,6 +109,14 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def finish(self, lowered: Lowered, record: LoweringRecord, shapes: Shapes) -> None:
         """Stores the record in the result. ``shapes`` are those that the samples showed."""
+
+    @abc.abstractmethod
+    def sizes(self, lowered: Lowered) -> tuple[int, int]:
+        """Returns the bytes of the given model and of the result, each as an ONNX file."""
+
+    @abc.abstractmethod
+    def given_graph(self) -> ir.Model:
+        """Returns the graph that the result is timed against."""
 
     def gradients(self, arguments: list[Any]) -> dict[OpId, torch.Tensor] | None:
         """Returns each op's gradient of the relative error, or None without a backward pass."""

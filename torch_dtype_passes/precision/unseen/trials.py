@@ -189,4 +189,4 @@ def is_a_cure(before: float, after: float, limit: float) -> bool:
 
 
 def trial_of(inputs: str, error: float, limit: float) -> Trial:
-    return Trial(inputs, error if math.isfinite(error) else None, error <= limit)
+    return Trial(inputs, float(f"{error:.2g}") if math.isfinite(error) else None, error <= limit)
