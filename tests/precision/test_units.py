@@ -2,9 +2,10 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
-from helpers import Function, op_types, operand_dtypes
+from helpers import Function, normal, op_types, operand_dtypes, parse_graph
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -111,3 +112,16 @@ def test_a_tiny_bias_of_a_file_adds_no_cast():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).eval(), torch.randn(2, 4, 8)
     model[0].bias.data *= 1e-6
     assert len(tdp.explain(tdp.lower_precision(tdp.export(model, (x,)), HALF, [x]))) == 2
+
+
+def test_verify_does_not_blame_a_mask_that_was_raised():
+    text = """g (float[4,8] x, float[4,4] mask) => (float[4,8] y) { t = Transpose(x)
+        s = MatMul(x, t) [masked] m = Add(s, mask) p = Softmax(m) y = MatMul(p, x) }"""
+    model, mask = parse_graph(text), np.triu(np.full((4, 4), -1e9, "f"), 1)
+    half = tdp.lower_precision(model, torch.float16, samples := [(normal(4, 8), mask)])
+    (layer,) = (
+        x
+        for x in tdp.verify(model, half, samples=samples).layers
+        if x.module == "masked" and x.op == "Add"
+    )
+    assert layer.dtype == "float16" and layer.error < 1e-2

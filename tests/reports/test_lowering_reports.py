@@ -50,7 +50,7 @@ def test_repeated_layers_are_one_row_with_the_samples_bytes(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     lines = str(report := tdp.explain(half)).splitlines()
     assert len(lines) <= 30 and max(map(len, lines)) <= 80
-    assert any(line.split("|")[0].strip() == "layers.*" and " 20 " in line for line in lines)
+    assert "- keep_float32 selects it: layers.* (20 times)" in lines
     assert {cast.bytes for cast in report} == {X.size * 6}
 
 

@@ -66,7 +66,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         return True
 
     def finish(attempt: Attempt) -> Any:
-        results, tried = (*trials.results, *stream.results), tuple(sorted(search.tried.items()))
+        results, tried = (*trials.results, *stream.results), tuple(sorted(search.tried))
         return engine.finish(attempt, would_scale=would_scale, trials=results, tried=tried)
 
     latest, checked = None, None

@@ -35,7 +35,7 @@ class Search:
     Attributes:
         lowered: The ops that are in half now, at the ``error`` that is predicted for them.
         best: The least error of any choice so far.
-        tried: That for each share of the work in half.
+        tried: The share of the work in half and the error of each choice, in round figures.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Search:
         self._undos = 0
         self.lowered = with_few_casts(view, self._allowed).lowered
         self.error = self.best = math.inf
-        self.tried: dict[float, float] = {}
+        self.tried: set[tuple[float, float]] = set()
         candidates = view.candidates
         self._all_work = sum(op.work for op in candidates) or 1
         self._all_weights = sum(map(_weight_size, candidates)) or 1
@@ -147,8 +147,8 @@ class Search:
         self.error = self._predictor.error(self.lowered, goal)
         self.best = min(self.best, self.error)
         share = round(sum(op.work for op in self.lowered) / self._all_work, 2)
-        if self.error < self.tried.get(share, math.inf):
-            self.tried[share] = float(f"{self.error:.2g}")
+        if math.isfinite(self.error):
+            self.tried.add((share, float(f"{self.error:.2g}")))
         count = f"{len(self.lowered)} of {len(self._view.candidates)}"
         self._progress.step(f"{count} ops in half: error {self.error:.2g}")
         return self.error

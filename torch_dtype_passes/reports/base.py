@@ -21,6 +21,7 @@ from rich.text import Text
 
 from ..atomic import staged
 
+Rows = tuple[list[str], list[list[Any]]]  # The headers of a table, and its rows.
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -108,6 +109,11 @@ def fold_layers(
     return {(*key[:at], pattern(group), *key[at + 1 :]): group for key, group in groups.items()}
 
 
+def without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> Rows:
+    filled = [i for i in range(len(headers)) if any(row[i] != "" for row in rows)]
+    return [headers[i] for i in filled], [[row[i] for i in filled] for row in rows]
+
+
 def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str:
     """Tables as plain text that is never wrapped, each followed by a blank line."""
     text = io.StringIO()
@@ -115,14 +121,13 @@ def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str
     for headers, rows in ((headers, list(rows)) for headers, rows in tables):
         if not rows:
             continue
-        filled = [i for i in range(len(headers)) if any(row[i] != "" for row in rows)]
         columns = [
-            Column(headers[i], justify="left" if isinstance(rows[0][i], str) else "right")
-            for i in filled
+            Column(header, justify="left" if isinstance(cell, str) else "right")
+            for header, cell in zip(headers, rows[0], strict=True)
         ]
         table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
         for row in rows:
-            table.add_row(*(Text(_cell(cell)) for cell in map(row.__getitem__, filled)))
+            table.add_row(*(Text(_cell(cell)) for cell in row))
         console.print(table, "")
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 

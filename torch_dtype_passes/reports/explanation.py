@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -15,22 +16,24 @@ from ..compat.symbols import example_size
 from ..compat.tracing_lock import graph_work
 from ..exporter.passes.copy_fx_notes import CopyFxNotes
 from ..exporter.records import lowering_record_of
-from ..formats.keys import ELEMENTS_KEY, FLOAT32_KEY, ON_CPU_KEY, REASON_KEY
+from ..formats.keys import ELEMENTS_KEY, FLOAT32_KEY, LOWERING_KEY, ON_CPU_KEY, REASON_KEY
 from ..formats.lowering_record import LoweringRecord
 from ..formats.plan import PrecisionPlan
 from ..fx.nodes import all_nodes, is_cast, origin_of, reason_of, value_of
 from ..onnx.files.load import AnyModel, as_model
 from ..onnx.files.normalize import infer_shapes
-from ..onnx.graph.metadata import every_node, example_sizes, onnx_origin, size_at
+from ..onnx.graph.metadata import every_node, example_sizes, note_names, onnx_origin, size_at
 from ..onnx.graph.nodes import is_op, onnx_dtype_name, operand
 from ..onnx.graph.signatures import is_typed
 from ..onnx.passes.check_validity import blaming_invalid_nodes, find_invalid
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..origin import Origin
 from ..rules import lattice
-from .base import Report, fold_layers, render_tables, wrapped
+from .base import Report, Rows, fold_layers, render_tables, without_empty_columns, wrapped
 from .charts import lowering_charts
 from .lowering import conclusion, gains, remarks
+
+_SIZE = re.compile(r"(?<=reach )\d[\d.e+]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,10 +102,14 @@ class Explanation(Report):
     @property
     def headline(self) -> str:
         unknown = sum(cast.bytes is None for cast in self)
-        note = f", not counting {unknown} of unknown size" if unknown else ""
+        note = (
+            f", moving {self.bytes:,} bytes"
+            + f", not counting {unknown} of unknown size" * bool(unknown)
+        )
+        note = " of unknown size" if 0 < unknown == len(self) else note
         if self.on_cpu:
             note += f"; {len(self.on_cpu)} op{'s' * (len(self.on_cpu) != 1)} on the CPU"
-        return f"{len(self)} cast{'s' * (len(self) != 1)}, moving {self.bytes:,} bytes{note}"
+        return f"{len(self)} cast{'s' * (len(self) != 1)}{note}"
 
     @property
     def lowering_summary(self) -> list[str]:
@@ -112,28 +119,45 @@ class Explanation(Report):
         return [conclusion(record), *figures, *remarks(record)]
 
     @property
-    def tables(self) -> dict[str, tuple[Sequence[str], list[tuple[Any, ...]]]]:
-        """Returns the headers and the rows under each title. Repeated layers are one row."""
-        kept = ((module, why) for module, reasons in self.kept_float32.items() for why in reasons)
+    def kept_by_reason(self) -> dict[str, str]:
+        """Lists the modules under each reason, with the largest size that it names."""
+        kept: dict[str, dict[str, str]] = {}
+        for module, reasons in self.kept_float32.items():
+            for why in reasons:
+                kept.setdefault(_SIZE.sub("", why), {})[module] = why
+        return {
+            max(whys.values(), key=lambda why: list(map(float, _SIZE.findall(why)))): ", ".join(
+                module + f" ({len(rows)} times)" * (len(rows) > 1)
+                for (module,), rows in fold_layers(zip(whys)).items()
+            )
+            for whys in kept.values()
+        }
+
+    @property
+    def tables(self) -> dict[str, Rows]:
+        """Returns each table under its title. Repeated layers are one row."""
         casts = (
-            (c.module, c.op, c.reason, c.from_dtype, c.to_dtype, _short(c.source), c.bytes)
+            (
+                c.module,
+                c.op * (c.op != "Cast"),
+                c.reason,
+                c.from_dtype,
+                c.to_dtype,
+                _short(c.source),
+                c.bytes,
+            )
             for c in self
         )
         on_cpu = ((c.module, c.op, c.onnx_op, c.dtype, _short(c.source)) for c in self.on_cpu)
-        cast_rows = [
-            (*key[:5], len(rows), _total(row[-1] for row in rows), key[5])
-            for key, rows in fold_layers(casts, by=-1).items()
-        ]
         return {
-            "Kept in float32": (
-                ("kept in float32", "times", "why"),
-                [(module, len(rows), why) for (module, why), rows in fold_layers(kept).items()],
-            ),
-            "Casts": (
+            "Casts": without_empty_columns(
                 ("module", "op", "reason", "from", "to", "times", "bytes", "source"),
-                cast_rows,
+                [
+                    (*key[:5], len(rows), _total(row[-1] for row in rows), key[5])
+                    for key, rows in fold_layers(casts, by=-1).items()
+                ],
             ),
-            "Left to the CPU": (
+            "Left to the CPU": without_empty_columns(
                 ("module", "op", "on the CPU", "dtype", "times", "source"),
                 [(*key[:4], len(rows), key[4]) for key, rows in fold_layers(on_cpu).items()],
             ),
@@ -152,6 +176,8 @@ class Explanation(Report):
     def __str__(self) -> str:
         totals = ", ".join(f"{count} {reason}" for reason, count in self.by_reason.items())
         lines = [*self.lowering_summary, self.headline + f" ({totals})" * bool(totals)]
+        if kept := self.kept_by_reason:
+            lines += ["", "Kept in float32", *(f"- {why}: {where}" for why, where in kept.items())]
         return "\n".join([*wrapped(lines), "", render_tables(*self.tables.values())]).rstrip()
 
     def to_dict(self) -> dict[str, Any]:
@@ -207,6 +233,8 @@ def explain_model(model: ir.Model, exported: ExportedProgram | None = None) -> E
     model = model.clone()
     if exported is not None:
         CopyFxNotes(exported)(model)
+    elif LOWERING_KEY not in model.metadata_props:
+        note_names(model)
     sizes = example_sizes(model)
     onnx_nodes = list(every_node(model))
     casts = [node for node in onnx_nodes if is_op(node, "Cast", "CastLike")]

@@ -55,7 +55,7 @@ def remarks(record: LoweringRecord) -> Iterator[str]:
         yield RANDOM_INPUTS
     if record.runner is not None:
         on_cpu = left_to_the_cpu(record.runner_on_cpu)
-        yield f"On {record.runner} it is {record.runner_error:.2g}{on_cpu}."
+        yield f"On {record.runner} the error is {record.runner_error:.2g}{on_cpu}."
     if (stored := record.weight_bytes or 0) < (loaded := record.loaded_weight_bytes or 0):
         yield f"The weights take {stored:,} bytes, and {loaded:,} once loaded."
     if stored and record.quantized_bytes > stored / 20:

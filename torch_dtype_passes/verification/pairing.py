@@ -16,6 +16,7 @@ from ..metrics.limits import Comparison
 from ..metrics.sketches import Sketch
 from ..onnx.graph.metadata import onnx_origin
 from ..rules.lattice import FLOATS
+from ..rules.mask_values import FILL_SIZE, is_mask_value
 from ..runtime.strict_runner import Probe
 
 # Beyond this error, two values on one source line are taken to be different values.
@@ -41,6 +42,15 @@ class _Line:
 def _look_of(values: torch.Tensor) -> float:
     """Reduces a tensor to one number that close tensors have in common."""
     return values.double().nan_to_num(0, 0, 0).abs().sum().item()
+
+
+def _with_masks_of(checkpoint: Checkpoint, values: torch.Tensor) -> torch.Tensor:
+    """Lowering raises a mask to a floor that half holds, which is no error before a softmax."""
+    want = checkpoint.reference
+    if values.shape != want.shape or not checkpoint.value_range[0] < -FILL_SIZE:
+        return values
+    is_masked = (values < -FILL_SIZE) & torch.from_numpy(is_mask_value(want.double().numpy()))
+    return torch.where(is_masked, want, values.to(want.dtype))
 
 
 def compare_with_eager(
@@ -79,7 +89,9 @@ def compare_with_eager(
             for checkpoint in [line.checkpoints[position]]
         }
         best, factor = min(ranks, key=ranks.__getitem__)
-        found = compare(forms[factor], line.checkpoints[best])
+        found = compare(
+            _with_masks_of(line.checkpoints[best], forms[factor]), line.checkpoints[best]
+        )
         has_its_op = not all(is_other_op for _, is_other_op in ranks.values())
         if found.ok or has_its_op or (is_result and found.error < _UNRELATED):
             comparisons[probe], line.last_match = found, best

@@ -123,11 +123,11 @@ def test_masks_settings_and_caches_are_no_signals():
 
 
 def test_axes_of_one_name_grow_together():
-    shapes = {"ids": ["batch", "length"], "mask": ["batch", "length"], "image": [None, 3]}
+    shapes = {"ids": ["batch", "length"], "mask": ["batch", "length"], "image": [None, "length"]}
     inputs = [ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()]
-    made = longer([torch.ones(2, 5), torch.ones(2, 5), torch.ones(2, 3)], inputs)
+    made = longer([torch.ones(2, 5), torch.ones(2, 5), torch.ones(3, 5)], inputs)
     assert [[tuple(x.shape) for x in each.feeds] for each in made] == [
-        [(4, 5), (4, 5), (2, 3)],
-        [(2, 10), (2, 10), (2, 3)],
-        [(2, 5), (2, 5), (4, 3)],
+        [(4, 5), (4, 5), (3, 5)],
+        [(2, 10), (2, 10), (3, 10)],
+        [(2, 5), (2, 5), (6, 5)],
     ]

@@ -61,14 +61,15 @@ def _half_silent(x: torch.Tensor) -> torch.Tensor:
 def longer(feeds: Sequence[torch.Tensor], inputs: Sequence[ir.Value]) -> Iterator[MadeInput]:
     """Yields the sample twice over, along one dynamic axis at a time.
 
-    Axes of one name grow together, and so do unnamed ones of one size.
+    Axes of one name grow together. So do those of one size at one position, such as two batches.
     """
-    places: dict[str | int, list[tuple[int, int]]] = {}
+    places: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    named: dict[str | None, tuple[int, int]] = {}
     for position, (x, value) in enumerate(zip(feeds, inputs, strict=True)):
         for axis, size in enumerate(value.shape or [ir.SymbolicDim(None)] * x.ndim):
             if not isinstance(size, int) and x.shape[axis]:
-                is_named = size.value not in (None, "", "?")
-                key = str(size.value) if is_named else x.shape[axis]
+                key = axis, x.shape[axis]
+                key = key if size.value in (None, "", "?") else named.setdefault(size.value, key)
                 places.setdefault(key, []).append((position, axis))
     for group in places.values():
         doubled = list(feeds)
