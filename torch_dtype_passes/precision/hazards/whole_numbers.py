@@ -23,13 +23,16 @@ def whole_numbers(facts: Facts) -> Iterator[tuple[Op, str]]:
     ranks = (op for op in ops if op.kind is Kind.RANK)
     long = [op for op in ranks if any(isinstance(n, str) or n > limit for n in op.reduced)]
     positions = set(reachable(long, lambda op: [u for u in op.users if u.holds is Holds.INTEGER]))
+    masks = set(
+        reachable(facts.masks.applying, lambda op: facts.masks.carriers.intersection(op.inputs))
+    )
 
     def is_uncountable(op: Op) -> bool:
         if op.kind is Kind.CAST and op.is_float and not positions.isdisjoint(op.data):
             return op.data[0].holds is Holds.INTEGER or op.data[0].kind is Kind.RANK
         is_a_start = op.kind in Kind.INPUT | Kind.CAST | Kind.ROUND | Kind.CONSTANT
         is_large = facts.largest(op) > limit / (1 if op.kind is Kind.CONSTANT else HEADROOM)
-        return is_a_start and is_large and op in facts.ranges.whole
+        return is_a_start and is_large and op in facts.ranges.whole and op not in masks
 
     # Once a number is mixed into what a layer reads, it is an activation like any other.
     for_layers = set(reachable((op for op in ops if op.is_layer), lambda op: op.inputs))
