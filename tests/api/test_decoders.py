@@ -154,6 +154,16 @@ def test_an_argument_that_only_some_calls_have(default):
         torch.testing.assert_close(model(x), want, atol=1e-2, rtol=0)
 
 
+def test_an_optional_mask_that_only_one_call_has():
+    def forward(self, x, mask=None):
+        return self.layer(x if mask is None else x * mask[..., None])
+
+    model, x = module_of(forward, layer=nn.Linear(4, 4)), torch.randn(3, 7, 4)
+    samples = [(x[:2, :5],), (x, (x[..., 0] > 0).float())]
+    program = tdp.export(tdp.lower_precision(model, torch.float16, samples))
+    assert tdp.verify(model, program, samples=samples).ok
+
+
 def test_without_a_neutral_value_the_argument_and_both_calls_are_named():
     model, x = with_optional(torch.sin), torch.randn(2, 4)
     with pytest.raises(ValueError, match="'extra' is in sample 1 and not in sample 0"):

@@ -35,11 +35,13 @@ class NoNeutralValue(InputError):
         self.name = name
 
 
-class _Recipe(NamedTuple):
-    """For each dynamic axis: the argument and axis that size it, and whether the cache adds."""
+# A number, or an argument with one of its axes and whether the cache's length is added.
+_Size = int | tuple[str, int, bool]
 
+
+class _Recipe(NamedTuple):
     fill: str
-    axes: tuple[tuple[str, int, bool], ...]
+    sizes: tuple[_Size, ...]
 
 
 class NeutralValues:
@@ -149,24 +151,29 @@ def _is_close(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 def _recipes_for(slot: Slot, tensors: Mapping[str, torch.Tensor]) -> Iterator[_Recipe]:
     """Yields the likeliest first: ones, as long as the cache and the first argument together."""
-    batches = [(name, 0, False) for name, x in tensors.items() if x.ndim]
-    lengths = [
+    batches: list[_Size] = [(name, 0, False) for name, x in tensors.items() if x.ndim]
+    lengths: list[_Size] = [
         (name, axis, adds_past)
         for name, x in tensors.items()
         for axis in range(1, x.ndim)
         for adds_past in (True, False)
     ]
-    dynamic = [axis for axis, size in enumerate(slot.shape) if not isinstance(size, int)]
-    options = [lengths + batches if axis else batches + lengths for axis in dynamic]
-    for axes in itertools.islice(itertools.product(*options), _MOST_SHAPES):
-        yield from (_Recipe(fill, axes) for fill in _FILLS)
+    free = [lengths + batches if axis else batches + lengths for axis in range(len(slot.shape))]
+    # A size that only one call showed may be dynamic all the same.
+    fixed: list[list[_Size]] = [
+        [n] if isinstance(n, int) else sizes for n, sizes in zip(slot.shape, free, strict=True)
+    ]
+    for options in (fixed, free):
+        for sizes in itertools.islice(itertools.product(*options), _MOST_SHAPES):
+            yield from (_Recipe(fill, sizes) for fill in _FILLS)
 
 
 def _made(
     recipe: _Recipe, slot: Slot, tensors: Mapping[str, torch.Tensor], past: int
 ) -> torch.Tensor:
-    sizes = (tensors[name].shape[axis] + past * adds_past for name, axis, adds_past in recipe.axes)
-    shape = [size if isinstance(size, int) else next(sizes) for size in slot.shape]
+    shape = [
+        n if isinstance(n, int) else tensors[n[0]].shape[n[1]] + past * n[2] for n in recipe.sizes
+    ]
     if recipe.fill == "positions" and shape:
         return torch.arange(past, past + shape[-1]).to(slot.dtype).expand(shape).clone()
     return torch.full(shape, recipe.fill == "ones", dtype=slot.dtype)

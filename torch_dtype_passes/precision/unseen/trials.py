@@ -59,7 +59,8 @@ class MadeInputTrials:
         self._series = at_other_levels(self._feeds, signals(self._feeds))
         self._value_of = {op: value for value, op in analysis.source.view.op_at.items()}
         self._answers: dict[str, list[torch.Tensor] | None] = {}
-        if max(map(math.prod, analysis.measurements.shapes.values())) <= _MOST_ELEMENTS:
+        shapes = (s for v, s in analysis.measurements.shapes.items() if not v.is_initializer())
+        if max(map(math.prod, shapes), default=0) <= _MOST_ELEMENTS:
             self._add_longer(list(longer(self._feeds, inputs)))
         self.results: list[Trial] = []
 
