@@ -56,7 +56,8 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         layers = {groups.ids[group] for group in half_weights}
         return engine.attempt(engine.plan_of(source.with_nodeless_ops(kept), sums, layers))
 
-    def holds_beyond_the_samples() -> bool:
+    def holds_beyond_the_samples(attempt: Attempt) -> bool:
+        trials.usual_error = 0.0 if options.metric else attempt.error
         options.progress.step("Trying inputs that are unlike the samples")
         for judge in (trials, stream):
             if faults := judge.faults(predictor, search.lowered):
@@ -73,7 +74,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
     if not source.backend.half_sums and options.runner is None:
         # Most models need no search, and then the check is the only run in half.
         latest, checked = attempt(), search.lowered
-        if latest.error <= goal and holds_beyond_the_samples():
+        if latest.error <= goal and holds_beyond_the_samples(latest):
             return finish(latest)
     if analysis.facts.ranges.fully_masked & analysis.applying_masks:
         # In half such a row attends otherwise, and the samples count that as an error.
@@ -85,7 +86,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
             latest = None  # Its weights go before the next attempt's are made.
             latest, checked = attempt(), search.lowered
         if latest.error <= options.tolerance:
-            if holds_beyond_the_samples():
+            if holds_beyond_the_samples(latest):
                 return finish(latest)
         elif not search.undo_narrowing():
             if not search.widen(0.1):

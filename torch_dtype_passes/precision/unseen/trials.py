@@ -40,6 +40,9 @@ class MadeInputTrials:
     Args:
         limit: The error beyond which half has broken down.
         state: The positions of the inputs that the model feeds back, which stay as they are.
+
+    Attributes:
+        usual_error: That on the samples, if it is known. About as much is no sign of a fault.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class MadeInputTrials:
         if max(map(math.prod, shapes), default=0) <= _MOST_ELEMENTS:
             self._add_longer(list(longer(self._feeds, inputs)))
         self.results: list[Trial] = []
+        self.usual_error = 0.0
 
     def _add_longer(self, inputs: list[MadeInput]) -> None:
         """Also notes the sums that grow with the length, for the hazards."""
@@ -114,7 +118,8 @@ class MadeInputTrials:
             return self._calibration.error_between(got, want) if got and want else math.inf
 
         # A fault may show only faintly on this input, and fully on one like it or in a stream.
-        if (error := error_without(())) <= self._limit / 4:
+        faint = min(max(self._limit / 4, 2 * self.usual_error), self._limit)
+        if (error := error_without(())) <= faint:
             return error, set()
         cheap = {op for op in lowered if not op.is_layer or self._is_a_filter_bank(op)}
         guesses = [cheap & self._suspects(predictor, made, lowered)]
