@@ -21,6 +21,7 @@ from .view.ops import Op
 # The simulation rounds where the ONNX graph does, but not bit for bit, so it aims a little lower.
 _AIM = 0.85
 _SHARE_OF_WEIGHTS = 0.9  # Of that aim, what the rounding of the weights alone may take.
+_MOST_TIGHTENINGS = 2
 _UNSEEN = 2  # An input unlike the samples may have this many times the tolerance.
 # A metric's tolerance says nothing of the default error, by which made inputs are judged.
 _UNDER_A_METRIC = 5e-2
@@ -81,6 +82,11 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
         masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
         search = Search(groups, masking | fixed, predictor, options.progress, may_give_up)
     _reach(search, goal, engine)
+    # Where a few elements decide the error, a search can end on a choice that suits just these.
+    for _ in range(_MOST_TIGHTENINGS if FOR_THE_TOLERANCE in search.kept.values() else 0):
+        if options.metric or not trials.fits_only_the_samples(predictor, search.lowered, limit):
+            break
+        search.reach(goal := goal / 2)
     while True:
         if latest is None or search.lowered != checked:
             latest = None  # Its weights go before the next attempt's are made.

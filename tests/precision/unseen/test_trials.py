@@ -8,7 +8,7 @@ from helpers import module_of, normal, on_onnxruntime, parse_graph, relative_err
 from torch import nn
 
 import torch_dtype_passes as tdp
-from torch_dtype_passes.precision.unseen.made_inputs import longer, signals_in
+from torch_dtype_passes.precision.unseen.made_inputs import longer, shifted, signals_in
 
 ROWS = "g (float[N,8] x) => (float[N,8] y)"
 W = normal(8, 8)
@@ -131,3 +131,12 @@ def test_axes_of_one_name_grow_together():
         [(2, 10), (2, 10), (3, 10)],
         [(2, 5), (2, 5), (6, 5)],
     ]
+
+
+def test_only_a_signals_axes_of_time_and_space_are_shifted():
+    shapes = {"image": ["batch", 3, "width"], "features": ["batch", 20]}
+    inputs = [ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()]
+    image, features = torch.randn(2, 3, 20), torch.randn(2, 20)
+    first, *_ = shifted([image, features], inputs, {0, 1})
+    assert torch.equal(first.feeds[0], image.roll(3, 2)) and first.feeds[1] is features
+    assert not list(shifted([image, features], inputs, {1}))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from torch.onnx import ONNXProgram
 
 from ...atomic import data_paths, is_stream, staged
+from ...formats.keys import ELEMENTS_KEY
 from ..graph.contrib import is_in_onnx
 from ..graph.nodes import is_op, opset_of
 from .maps import hides_maps, restore_maps
@@ -68,15 +69,18 @@ def has_stored_shapes(model: ir.Model) -> bool:
 
 
 def _without_shapes(model: ir.Model) -> ir.Model:
-    for value in _inferable(model):
+    weights = (value for graph in model.graphs() for value in graph.initializers.values())
+    inner = (v for v in weights if not (v.is_graph_input() or v.is_graph_output()))
+    for value in (*_inferable(model), *inner):
         value.type = value.shape = None
     return model
 
 
 def _inferable(model: ir.Model) -> Iterator[ir.Value]:
-    """A cast's result keeps its shape, from which `explain` tells the bytes that it moves."""
+    """A cast keeps its shape, unless a note tells `explain` the bytes that it moves."""
     for node in model.graph.all_nodes():
-        if is_in_onnx(node.domain, node.op_type, opset_of(model)) and not is_op(node, "Cast"):
+        needs_shape = is_op(node, "Cast") and ELEMENTS_KEY not in node.metadata_props
+        if is_in_onnx(node.domain, node.op_type, opset_of(model)) and not needs_shape:
             yield from (value for value in node.outputs if not value.is_graph_output())
 
 

@@ -1,4 +1,4 @@
-"""Inputs made from a sample: quieter, louder, silent, and longer along each dynamic axis."""
+"""Inputs made from a sample: quieter, louder, silent, shifted, and longer."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,6 +10,7 @@ import torch
 from ...rules.mask_values import MASK_SIZE
 
 _FEWEST_IN_A_SIGNAL = 8  # A shorter vector holds settings, such as a voice's speed.
+_SHIFTS = (3, 7, 13)
 _CACHE = re.compile("past|cache")
 
 
@@ -56,6 +57,22 @@ def at_other_levels(
 def _half_silent(x: torch.Tensor) -> torch.Tensor:
     axis = next(axis for axis, size in enumerate(x.shape) if size > 1)
     return x.index_fill(axis, torch.arange(x.shape[axis] // 2), 0)
+
+
+def shifted(
+    feeds: Sequence[torch.Tensor], inputs: Sequence[ir.Value], signals: Collection[int]
+) -> Iterator[MadeInput]:
+    """Yields inputs that resemble the sample: the same image or sound, a little further along."""
+    axes = {
+        i: [a for a, size in enumerate(inputs[i].shape or ()) if a and not isinstance(size, int)]
+        for i in signals
+    }
+    for steps in _SHIFTS if any(axes.values()) else ():
+        moved = (
+            x.roll([steps] * len(axes[i]), axes[i]) if axes.get(i) else x
+            for i, x in enumerate(feeds)
+        )
+        yield MadeInput(f"shifted by {steps}", list(moved))
 
 
 def longer(feeds: Sequence[torch.Tensor], inputs: Sequence[ir.Value]) -> Iterator[MadeInput]:

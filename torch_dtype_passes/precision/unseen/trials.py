@@ -25,7 +25,7 @@ from ..ranges import largest_of
 from ..sensitivity import SimulatedPredictor
 from ..view.kinds import Kind
 from ..view.ops import Op
-from .made_inputs import MadeInput, at_other_levels, longer, signals_in
+from .made_inputs import MadeInput, at_other_levels, longer, shifted, signals_in
 
 _MOST_ELEMENTS = 1 << 26  # A sample with a larger value is not made longer, to bound the memory.
 _ROUNDINGS_OF_A_FAULT = 8  # An op whose own error is this many roundings is at fault.
@@ -60,6 +60,7 @@ class MadeInputTrials:
             key=lambda feeds: max((largest_of(feeds[i]) for i in signals(feeds)), default=0),
         )
         self._series = at_other_levels(self._feeds, signals(self._feeds))
+        self._similar = list(shifted(self._feeds, inputs, signals(self._feeds)))
         self._value_of = {op: value for value, op in analysis.source.view.op_at.items()}
         self._answers: dict[str, list[torch.Tensor] | None] = {}
         shapes = (s for v, s in analysis.measurements.shapes.items() if not v.is_initializer())
@@ -90,6 +91,19 @@ class MadeInputTrials:
                 self._answers[made.description] = outputs if is_an_answer(outputs) else None
         return self._answers[made.description]
 
+    def _error(self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]) -> float:
+        got, want = predictor.simulation.outputs(lowered, made.feeds), self._answer(made)
+        return self._calibration.error_between(got, want) if got and want else math.inf
+
+    def fits_only_the_samples(
+        self, predictor: SimulatedPredictor, lowered: set[Op], tolerance: float
+    ) -> bool:
+        """Whether an input that resembles the samples misses the tolerance, by a finite error."""
+        errors = (
+            self._error(predictor, made, lowered) for made in filter(self._answer, self._similar)
+        )
+        return any(tolerance < error < math.inf for error in errors)
+
     def faults(self, predictor: SimulatedPredictor, lowered: set[Op]) -> dict[Op, str]:
         """Returns the groups to widen, and why. If there are none, ``results`` are final.
 
@@ -113,9 +127,7 @@ class MadeInputTrials:
         """Returns the error once the ops at fault are widened, and those ops."""
 
         def error_without(ops: Collection[Op]) -> float:
-            got = predictor.simulation.outputs(lowered.difference(ops), made.feeds)
-            want = self._answer(made)
-            return self._calibration.error_between(got, want) if got and want else math.inf
+            return self._error(predictor, made, lowered.difference(ops))
 
         # A fault may show only faintly on this input, and fully on one like it or in a stream.
         faint = min(max(self._limit / 4, 2 * self.usual_error), self._limit)
