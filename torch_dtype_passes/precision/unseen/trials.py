@@ -15,7 +15,7 @@ from ...formats.lowering_record import Trial
 from ...metrics.error import is_an_answer, share_of
 from ...metrics.sketches import subsample
 from ...onnx.graph.nodes import tensor_view
-from ...runtime.interpreter import is_float32, run_unchanged
+from ...runtime.interpreter import is_float32
 from ...runtime.single_nodes import Run
 from ..analysis import Analysis
 from ..calibration import Calibration
@@ -63,6 +63,8 @@ class MadeInputTrials:
         self._similar = list(shifted(self._feeds, inputs, signals(self._feeds)))
         self._value_of = {op: value for value, op in analysis.source.view.op_at.items()}
         self._answers: dict[str, list[torch.Tensor] | None] = {}
+        self._out_of_range: dict[str, set[Op]] = collections.defaultdict(set)
+        self._in_units = {op for unit in analysis.source.view.units for op in unit.ops}
         shapes = (s for v, s in analysis.measurements.shapes.items() if not v.is_initializer())
         if max(map(math.prod, shapes), default=0) <= _MOST_ELEMENTS:
             self._add_longer(list(longer(self._feeds, inputs)))
@@ -87,7 +89,8 @@ class MadeInputTrials:
         if made.description not in self._answers:
             self._answers[made.description] = None
             with contextlib.suppress(DtypeError, InputError):
-                outputs = run(made.feeds) if run else self._reference.run(made.feeds, run_unchanged)
+                step = functools.partial(self._note_range, self._out_of_range[made.description])
+                outputs = run(made.feeds) if run else self._reference.run(made.feeds, step)
                 self._answers[made.description] = outputs if is_an_answer(outputs) else None
         return self._answers[made.description]
 
@@ -134,7 +137,9 @@ class MadeInputTrials:
         if (error := error_without(())) <= faint:
             return error, set()
         cheap = {op for op in lowered if not op.is_layer or self._is_a_filter_bank(op)}
-        guesses = [cheap & self._suspects(predictor, made, lowered)]
+        suspects = {near for op in self._out_of_range[made.description] for near in (op, *op.users)}
+        suspects |= self._inexact(predictor, made, lowered) if error > self._limit else set()
+        guesses = [cheap & suspects]
         guesses += [cheap] if error > _GROSS * self._limit else []
         cures = ((error_without(ops), ops) for ops in guesses if ops)
         for cured, ops in (cure for cure in cures if is_a_cure(error, cure[0], self._limit)):
@@ -156,37 +161,27 @@ class MadeInputTrials:
                     pending += _halves(part)
         return error, ops
 
-    def _suspects(
-        self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]
-    ) -> set[Op]:
-        """Returns the ops that lose their digits on exact operands, and those that feed them.
-
-        So are those that make or read a value which half cannot hold.
-        """
-        half = torch.finfo(self._analysis.facts.half)
+    def _inexact(self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]) -> set[Op]:
+        """Returns the ops that lose their digits on exact operands, and those that feed them."""
         own, _ = predictor.own_errors(made.feeds, lowered)
-        off = {op for op in lowered if own[op] > (_ROUNDINGS_OF_A_FAULT * half.eps) ** 2}
-        found = off.union(*(op.float_inputs for op in off))
-        found.update(near for op in self._beyond_the_range(made) for near in (op, *op.users))
-        return found
+        most = _ROUNDINGS_OF_A_FAULT * torch.finfo(self._analysis.facts.half).eps
+        return {near for op in lowered if own[op] > most**2 for near in (op, *op.float_inputs)}
 
-    def _beyond_the_range(self, made: MadeInput) -> set[Op]:
-        """Returns the groups whose results overflow in half, or lose many small values."""
-        analysis, found = self._analysis, set[Op]()
-        half, view = torch.finfo(analysis.facts.half), analysis.source.view
-
-        def step(node: ir.Node, operands: list[Any], run: Run) -> list[Any]:
-            results, op = run(operands), view.op_at[node.outputs[0]]
-            is_a_mask = op in analysis.facts.unmeasured or op in analysis.facts.masks.carriers
-            for result in map(tensor_view, filter(is_float32, () if is_a_mask else results)):
-                sizes = subsample(result).abs()
-                lost = share_of((sizes > 0) & (sizes < half.tiny / _ROUNDINGS_OF_A_FAULT))
-                if largest_of(result) > half.max or lost > _MANY:
-                    found.add(analysis.groups.group_of[op])
+    def _note_range(
+        self, found: set[Op], node: ir.Node, operands: list[Any], run: Run
+    ) -> list[Any]:
+        """Adds the node's group if its result overflows in half, or loses many small values."""
+        facts, results = self._analysis.facts, run(operands)
+        op, half = self._analysis.source.view.op_at[node.outputs[0]], torch.finfo(facts.half)
+        if op in facts.unmeasured or op in facts.masks.carriers:
             return results
-
-        self._reference.run(made.feeds, step)
-        return found
+        has_a_tail = op in self._in_units or op.kind in Kind.BOUNDED or op.name == "Gelu"
+        for result in map(tensor_view, filter(is_float32, results)):
+            sizes = subsample(result).abs()
+            lost = share_of((sizes > 0) & (sizes < half.tiny / _ROUNDINGS_OF_A_FAULT))
+            if largest_of(result) > half.max or (lost > _MANY and not has_a_tail):
+                found.add(self._analysis.groups.group_of[op])
+        return results
 
     def _is_a_filter_bank(self, group: Op) -> bool:
         """Whether it is a product with no negative weight, as mel filters are and no layer is."""
