@@ -109,4 +109,4 @@ def test_a_near_tie_does_not_flood_the_graph_with_casts():
     sample = pool[order[[0, first, first + 1, -1]]]
     report = tdp.explain(tdp.lower_precision(model, torch.float16, [sample], metric=wrong_order))
     assert len(report) <= 4 and "20" in report.kept_float32
-    assert f"casts that move {report.bytes:,} bytes" in report.lowering_summary[0]
+    assert f"moving {report.bytes:,} bytes" in str(report)

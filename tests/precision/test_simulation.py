@@ -34,12 +34,12 @@ def test_every_user_of_the_rounding_model_gets_one_error(nodes, target, monkeypa
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     samples, predicted = [{"x": random.standard_normal((256, 256), "f") + 1}], []
 
-    def finish(engine, attempt, *arguments):
+    def finish(engine, attempt, **facts):
         halves = set(engine.source.candidates) - attempt.plan.float32.keys()
         layers = engine.analysis.groups_named(attempt.plan.half_weights)
         simulation = Simulation(engine.analysis, engine.calibration, layers)
         predicted.append(simulation.error(engine.analysis.groups_named(halves), 1))
-        return usual(engine, attempt, *arguments)
+        return usual(engine, attempt, **facts)
 
     usual = Engine.finish
     monkeypatch.setattr(Engine, "finish", finish)

@@ -93,7 +93,7 @@ def test_a_sample_that_only_the_graph_does_not_take_is_named():
         ({"samples": []}, ValueError, "no samples"),
         ({"samples": IDS}, TypeError, r"samples=\[sample\]"),
         ({"samples": FORMS, "args": FORMS[0]}, ValueError, "either samples, or args"),
-        ({"metric": "top1"}, TypeError, r"function of \(got, want\)"),
+        ({"metric": 0.5}, TypeError, r"function of \(got, want\)"),
         ({"metric": lambda got, want: got["logits"]}, TypeError, "one number"),
         ({"target": "coreml"}, ValueError, "Unknown target"),
     ],

@@ -69,7 +69,7 @@ def read_array(given: Any, what: str) -> torch.Tensor:
     except ValueError:
         raise InputError(f"{what} has rows of different lengths. Pad them to one.") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Give numbers there.")
+        raise InputError(f"{what} is {array.dtype}{list(array.shape)}. Save numbers there.")
     return tensor_from(array)
 
 

@@ -72,7 +72,7 @@ def test_lowering_records_the_runners_error(runner):
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()).eval(), torch.randn(8, 16)
     report = tdp.explain(tdp.lower_precision(model, torch.float16, [x], runner=runner))
     assert report.lowering.runner == runner and 0 < report.lowering.runner_error < 1e-3
-    assert f"On {runner} it is" in str(report)
+    assert f"On {runner} the error is" in str(report)
 
 
 def test_lowering_goes_on_until_the_runner_meets_the_tolerance():

@@ -176,7 +176,11 @@ def test_lowering_keeps_the_weights_of_float32_layers_in_half(tmp_path):
     again = tdp.lower_precision(
         model, torch.float16, samples, plan=tmp_path / "plan.json", target=WEBGPU
     )
-    assert tdp.explain(again).lowering == dataclasses.replace(report.lowering, trials=())
+    of_the_search = {"trials": (), "tried": (), "size_after": None}  # The file holds the first two.
+    first, second = report.lowering, tdp.explain(again).lowering
+    assert dataclasses.replace(first, **of_the_search) == dataclasses.replace(
+        second, **of_the_search
+    )
 
 
 def test_the_share_in_half_is_the_targets():
