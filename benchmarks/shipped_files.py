@@ -161,7 +161,7 @@ def figures(result, path, others, answers, state):
         flips += int(((outputs[0] > 0.5) != (wanted[0] > 0.5)).sum())
     decisions = f"{flips} of {sum(len(wanted[0]) for wanted in answers):,}" if state else ""
     size = result.stat().st_size / path.stat().st_size
-    return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max()), decisions, size
+    return f"{np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max():.3g}", decisions, size
 
 
 def rows_of(name, folder):

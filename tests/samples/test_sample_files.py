@@ -87,6 +87,7 @@ class RunsCode:
         ("stack.npy", lambda path: np.save(path, np.stack([X] * 3)), "If it stacks 3 samples"),
         ("code.pt", lambda path: torch.save(RunsCode(), path), "no other objects"),
         ("ragged.json", lambda path: path.write_text('{"x": [[1], [1, 2]]}'), "different lengths"),
+        ("comma.json", lambda path: path.write_text('{"x": [1,]}'), "line 1 column"),
         ("x.csv", lambda path: path.write_text("1,2"), "ends in .npz"),
         ("empty", lambda path: path.mkdir(), "holds no samples"),
     ],

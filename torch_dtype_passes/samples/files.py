@@ -87,6 +87,8 @@ def _loaded(path: Path) -> Any:
         raise InputError(f"{path} is no known kind of sample. Give one that ends in {_suffixes()}.")
     try:
         return load(path)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it there.") from error
     except Exception as error:  # The loaders share no error type.
         raise InputError(
             f"{path} is not a {path.suffix} file of plain arrays, or is truncated. Save it again, "
