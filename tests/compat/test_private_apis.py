@@ -4,7 +4,10 @@ from unittest import mock
 import pytest
 import torch
 from helpers import aten, exported
+from torch._subclasses.fake_impls import op_implementations_dict
+from torch.export import exported_program as programs
 
+from torch_dtype_passes.compat.composite_kernels import overriding_composites
 from torch_dtype_passes.compat.lookup import private
 from torch_dtype_passes.compat.onnx_exporter import onnx_decompositions
 from torch_dtype_passes.compat.single_calls import tracing_single_calls
@@ -36,6 +39,22 @@ def test_tracing_single_calls_leaves_torchs_kernels_as_they_were():
     (call,) = (node for node in graph.nodes if node.op == "call_function")
     assert call.target is not aten.flatten.using_ints and call.meta["val"].shape == (6,)
     assert aten.flatten.using_ints.py_kernels == before
+
+
+def test_a_repeated_override_of_composite_ops_is_torchs_own():
+    def state():
+        return {op: (set(op.py_kernels), op in op_implementations_dict) for op in composite}
+
+    table = onnx_decompositions(())
+    composite, _ = programs._split_decomp_table_to_cia_and_python_decomp(dict(table))
+    with programs._override_composite_implicit_decomp(composite):
+        expected = state()
+    before = state()
+    for _ in range(2):
+        with pytest.raises(KeyError), overriding_composites(table):
+            assert state() == expected != before
+            raise KeyError
+        assert state() == before
 
 
 def test_graph_work_restores_the_collector_after_an_error():

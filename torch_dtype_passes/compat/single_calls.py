@@ -1,19 +1,18 @@
 """Tracing one call as ``run_decompositions`` traces a whole program."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from .composite_kernels import overriding_composites
 from .fake_kernels import keeping_sizes_dynamic
 from .fakes import mode_in, refusals_unlogged
 from .lookup import private
-from .operators import known_op_count
 
-_PROGRAMS, _FUNCTIONAL = "torch.export.exported_program", "torch._subclasses.functional_tensor"
+_FUNCTIONAL = "torch._subclasses.functional_tensor"
 
 
 class NeedsWholeProgram(Exception):
@@ -28,7 +27,6 @@ def tracing_single_calls(
     mode = mode_in(values)
     if mode is None or mode.shape_env is None:
         raise NeedsWholeProgram("it has no fake tensor")
-    composite, others = _split(tuple(table.items()), known_op_count())
     make_fx = private("torch.fx.experimental.proxy_tensor", "make_fx")
 
     def trace(function: Callable[..., Any], inputs: Sequence[Any], _like: Any) -> fx.Graph:
@@ -46,17 +44,11 @@ def tracing_single_calls(
 
     with (
         private("torch.export._trace", "_ignore_backend_decomps")(),
-        private(_PROGRAMS, "_override_composite_implicit_decomp")(composite),
+        overriding_composites(table) as others,
         refusals_unlogged(),
         keeping_sizes_dynamic(mode),
     ):
         yield trace
-
-
-@functools.lru_cache(maxsize=4)
-def _split(table: tuple[Any, ...], _known_ops: int) -> Any:
-    """Parts the composite ops of a table from the others. That lists every op of torch."""
-    return private(_PROGRAMS, "_split_decomp_table_to_cia_and_python_decomp")(dict(table))
 
 
 def _functional(function: Callable[..., Any]) -> Callable[..., Any]:
