@@ -10,6 +10,7 @@ from helpers import normal, parse_graph
 from torch import nn
 
 import torch_dtype_passes as tdp
+from torch_dtype_passes.reports.explanation import Cast, Explanation
 
 X = normal(4, 64)
 
@@ -52,6 +53,25 @@ def test_repeated_layers_are_one_row_with_the_samples_bytes(monkeypatch):
     assert len(lines) <= 30 and max(map(len, lines)) <= 80
     assert "- keep_float32 selects it: layers.* (20 times)" in lines
     assert {cast.bytes for cast in report} == {X.size * 6}
+
+
+def test_a_table_fits_a_narrow_terminal_and_stays_whole_in_a_pipe(monkeypatch):
+    module, source = "encoder." * 7 + "norm", "model.py:3: " + "x = f(x); " * 9
+    casts = [Cast("safety", *pair, "", module, source, 8) for pair in (("a", "b"), ("b", "a"))]
+    report = Explanation(tuple(casts), {})
+    assert str(report).count(source.strip()) == str(report).count(module) == 2
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    *_, heading, first, second = str(report).splitlines()
+    assert heading == module and len(first) == len(second) == 80
+    assert first.startswith("  safety | a ") and "model.py:3" in first and first.endswith("...")
+
+
+def test_modules_that_are_kept_for_their_values_show_the_range_of_those():
+    kept = {
+        name: [f"values reach {size}, too near"] for name, size in (("a", "9e+09"), ("b", "2e+04"))
+    }
+    assert Explanation((), kept).kept_by_reason == {"values reach 2e+04 to 9e+09, too near": "a, b"}
 
 
 def test_the_page_plots_what_the_search_tried_and_where_the_error_grows():

@@ -115,8 +115,7 @@ def _write(onnx_program: ONNXProgram, options: Namespace, external_data: bool) -
         report.to_html(options.html)
     if getattr(options, "save_plan", None) and report.plan:
         report.plan.save(options.save_plan)
-    totals = ", ".join(f"{count} {reason}" for reason, count in report.by_reason.items())
-    wrote = f"Wrote {options.output}: {report.headline}" + f" ({totals})" * bool(totals)
+    wrote = f"Wrote {options.output}: {report.totals}"
     print(_as_json(report, options) or "\n".join([*wrapped(report.lowering_summary), wrote]))
     return 0
 

@@ -3,6 +3,7 @@
 import abc
 import functools
 import io
+import itertools
 import json
 import math
 import os
@@ -79,15 +80,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def _width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
 def wrapped(lines: Iterable[str]) -> list[str]:
     """Wraps printable lines at the terminal's width. Text for a file or a pipe stays as it is."""
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     options: dict[str, Any] = {
         "subsequent_indent": "  ",
         "break_long_words": False,
         "break_on_hyphens": False,
     }
-    return [textwrap.fill(printable(line), width, **options) for line in lines]
+    return [textwrap.fill(printable(line), _width(), **options) for line in lines]
 
 
 def fold_layers(
@@ -115,21 +119,37 @@ def without_empty_columns(headers: Sequence[str], rows: Sequence[Sequence[Any]])
 
 
 def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str:
-    """Tables as plain text that is never wrapped, each followed by a blank line."""
+    """Returns the tables that have rows as plain text, each followed by a blank line."""
+    filled = ((headers, rows) for headers, given in tables if (rows := list(given)))
+    return "".join(f"{line}\n" for table in filled for line in (*_fitted(*table), ""))
+
+
+def _fitted(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    """Where a terminal is too narrow, the first column becomes headings, and a source is cut."""
+    width, lines = _width(), _lines(headers, rows)
+    if max(map(len, lines)) <= width:
+        return lines
+    rest = [f"  {line}" for line in _lines(headers[1:], [row[1:] for row in rows])]
+    if headers[-1] == "source":
+        rest = [line if len(line) <= width else f"{line[: width - 3]}..." for line in rest]
+    lines = [headers[0], *rest[:2]]
+    named = zip((_cell(row[0]) for row in rows), rest[2:], strict=True)
+    for heading, group in itertools.groupby(named, key=lambda pair: pair[0]):
+        lines += [heading, *(line for _, line in group)]
+    return lines
+
+
+def _lines(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
+    columns = [
+        Column(header, justify="left" if isinstance(cell, str) else "right")
+        for header, cell in zip(headers, rows[0], strict=True)
+    ]
+    table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_cell(cell)) for cell in row))
     text = io.StringIO()
-    console = Console(file=text, width=10_000, color_system=None, force_jupyter=False)
-    for headers, rows in ((headers, list(rows)) for headers, rows in tables):
-        if not rows:
-            continue
-        columns = [
-            Column(header, justify="left" if isinstance(cell, str) else "right")
-            for header, cell in zip(headers, rows[0], strict=True)
-        ]
-        table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
-        for row in rows:
-            table.add_row(*(Text(_cell(cell)) for cell in row))
-        console.print(table, "")
-    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
+    Console(file=text, width=sys.maxsize, color_system=None, force_jupyter=False).print(table)
+    return [line.rstrip() for line in text.getvalue().splitlines()]
 
 
 def _cell(value: Any) -> str:

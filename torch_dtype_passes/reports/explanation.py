@@ -112,6 +112,12 @@ class Explanation(Report):
         return f"{len(self)} cast{'s' * (len(self) != 1)}{note}"
 
     @property
+    def totals(self) -> str:
+        """The headline, with the count of each reason."""
+        counts = ", ".join(f"{count} {reason}" for reason, count in self.by_reason.items())
+        return self.headline + f" ({counts})" * bool(counts)
+
+    @property
     def lowering_summary(self) -> list[str]:
         if (record := self.lowering) is None:
             return []
@@ -120,13 +126,13 @@ class Explanation(Report):
 
     @property
     def kept_by_reason(self) -> dict[str, str]:
-        """Lists the modules under each reason, with the largest size that it names."""
+        """Lists the modules under each reason, with the range of the sizes that it names."""
         kept: dict[str, dict[str, str]] = {}
         for module, reasons in self.kept_float32.items():
             for why in reasons:
                 kept.setdefault(_SIZE.sub("", why), {})[module] = why
         return {
-            max(whys.values(), key=lambda why: list(map(float, _SIZE.findall(why)))): ", ".join(
+            _with_all_sizes(list(whys.values())): ", ".join(
                 module + f" ({len(rows)} times)" * (len(rows) > 1)
                 for (module,), rows in fold_layers(zip(whys)).items()
             )
@@ -174,8 +180,7 @@ class Explanation(Report):
         return {"explanation": self, "lowering": words | lowering_charts(record)}
 
     def __str__(self) -> str:
-        totals = ", ".join(f"{count} {reason}" for reason, count in self.by_reason.items())
-        lines = [*self.lowering_summary, self.headline + f" ({totals})" * bool(totals)]
+        lines = [*self.lowering_summary, self.totals]
         if kept := self.kept_by_reason:
             lines += ["", "Kept in float32", *(f"- {why}: {where}" for why, where in kept.items())]
         return "\n".join([*wrapped(lines), "", render_tables(*self.tables.values())]).rstrip()
@@ -200,6 +205,12 @@ class Explanation(Report):
             "bytes": self.bytes,
             "ops_on_cpu": len(self.on_cpu),
         }
+
+
+def _with_all_sizes(reasons: list[str]) -> str:
+    """Merges reasons that differ only in a size, as in "values reach 2e+04 to 9e+04"."""
+    sizes = sorted({size for why in reasons for size in _SIZE.findall(why)}, key=float)
+    return _SIZE.sub(" to ".join(dict.fromkeys(sizes[:1] + sizes[-1:])), reasons[0])
 
 
 def _total(sizes: Iterable[int | None]) -> int | None:
