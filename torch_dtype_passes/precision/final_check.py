@@ -1,6 +1,7 @@
 """Runs a lowered graph with true half rounding, and on the runner."""
 
 import functools
+import statistics
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -19,7 +20,8 @@ from .sources.source import Source
 # Only a full baseline can follow the graph's choice among ties, and its random numbers.
 _CHOOSES = """TopK ArgMax ArgMin Bernoulli Dropout Multinomial RandomNormal RandomNormalLike
 RandomUniform RandomUniformLike""".split()
-_DRAWS = 3
+_MOST_DRAWS = 8
+_DEVIATIONS = 2  # How far above the mean of the draws the real backend's error may lie.
 
 
 class FinalCheck:
@@ -62,13 +64,21 @@ class FinalCheck:
         return max(error, self.runner_error)
 
     def _simulated(self) -> float:
-        error, tolerance = self._worst(self._checker), self._options.tolerance
-        # Where a few channels decide the error, a search ends on a lucky draw of the noise.
-        for draw in range(1, _DRAWS if self._checker.runner.has_noise else 0):
-            if tolerance / 3 < error <= tolerance:
-                again = functools.partial(self._checker.runner, draw=draw)
-                error = max(error, self._worst(replace(self._checker, only_runner=again)))
-        return error
+        """Returns the worst draw of the noise, or what another may reach if that is too much.
+
+        Where a few channels decide the error, a search ends on a lucky draw, and the real backend
+        is one more draw.
+        """
+        errors, tolerance = [self._worst(self._checker)], self._options.tolerance
+        if not self._checker.runner.has_noise:
+            return errors[0]
+        while max(errors) <= tolerance and not _is_well_within(errors, tolerance):
+            if len(errors) == _MOST_DRAWS:
+                bound = _above_mean(errors, _DEVIATIONS)
+                return bound if bound > tolerance else max(errors)
+            again = functools.partial(self._checker.runner, draw=len(errors))
+            errors.append(self._worst(replace(self._checker, only_runner=again)))
+        return max(errors)
 
     def _worst(self, checker: Checker) -> float:
         return self._calibration.worst(functools.partial(self._error_on, checker))
@@ -99,3 +109,14 @@ class FinalCheck:
             )
         judged = result.outputs[-1:] if checker.metric else result.outputs
         return max(output.error for output in judged)
+
+
+def _is_well_within(errors: list[float], tolerance: float) -> bool:
+    """Whether more draws would be wasted. A few say little of the spread, so the margin is wide."""
+    if len(errors) < 3:
+        return len(errors) == 2 and max(errors) <= tolerance / 3
+    return _above_mean(errors, 3 * _DEVIATIONS) <= tolerance
+
+
+def _above_mean(errors: list[float], deviations: float) -> float:
+    return statistics.mean(errors) + deviations * statistics.stdev(errors)

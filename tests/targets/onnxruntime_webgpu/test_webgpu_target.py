@@ -201,6 +201,18 @@ def test_each_draw_is_another_error_of_the_same_size():
     assert errors[0] == pytest.approx(errors[1], rel=0.2)
 
 
+@pytest.mark.parametrize(("outputs", "seed"), [(2, 0), (3, 1), (4, 2)])
+def test_a_tolerance_holds_on_draws_that_the_search_never_saw(outputs, seed):
+    """With so few outputs the draws differ much, and a search could end on a lucky one."""
+    torch.manual_seed(seed)
+    layers = (nn.Linear(512, width) for width in (512, 512, 512, outputs))
+    model, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 512)
+    program = tdp.export(tdp.lower_precision(model, torch.float16, [x], 5e-3, target=WEBGPU))
+    runner = StrictRunner(program.model, backend_for(tdp.Target(WEBGPU), 20))
+    errors = [relative_error(runner(x, draw=draw)[0], model(x)) for draw in range(8, 48)]
+    assert sum(error > 5e-3 for error in errors) <= 4
+
+
 def test_attention_loses_its_small_terms_where_the_values_agree():
     text = """g (float16[8,4096] s, float16[4096,32] v) => (float16[8,32] y) {
         p = Softmax(s) y = MatMul(p, v) }"""
