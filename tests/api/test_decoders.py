@@ -88,6 +88,16 @@ def test_a_recurrent_cache():
     assert_writes_the_same(model, program, [[7], [3]], tokens=6)
 
 
+def test_a_loop_over_the_tokens_is_refused_with_a_remedy():
+    class Steps(nn.Linear):
+        def forward(self, tokens):
+            return sum(nn.Linear.forward(self, token) for token in tokens.unbind(1))
+
+    samples = [torch.randn(2, 3, 4), torch.randn(2, 5, 4)]
+    with pytest.raises(ValueError, match=r"shape of 'tokens'.*steps of one token"):
+        tdp.lower_precision(Steps(4, 4).eval(), torch.float16, samples)
+
+
 def test_a_sliding_window_that_fills():
     model = decoder("mistral", sliding_window=4)
     program, _ = file_of(model, PADDED, THREE)

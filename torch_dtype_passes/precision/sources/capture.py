@@ -1,6 +1,7 @@
 """Captures a module for lowering, with the caches and the dynamic axes that its samples have."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from .dynamic_axes import AxisNames, axes_that_differ, example_for, names_in
 from .size_checks import taking_all_steps
 
 Samples = Iterator[tuple[str, Any]]
+_FIXES_A_SIZE = re.compile("specialized|inferred a static shape")  # In the words of torch.export.
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def captured(
         return plain_call(function, call, wanted)
 
     samples = ((what, in_one_form(what, sample)) for what, sample in samples)
-    if dynamic_shapes is not None:
+    if are_axes_given := dynamic_shapes is not None:
         example, names = calls[0], names_in(function, calls[0], dynamic_shapes)
     elif names := axes_that_differ(function, calls):
         example, dynamic_shapes = example_for(function, calls, names)
@@ -73,7 +75,17 @@ def captured(
         adapted = with_named_keywords(adapted, example.kwargs)
         dynamic_shapes = dynamic_shapes.dynamic_shapes(adapted, *example)
     example = read_sample(adapted, example, known[0][0])
-    adapted, program = capture(adapted, *example, dynamic_shapes)
+    try:
+        adapted, program = capture(adapted, *example, dynamic_shapes)
+    except Exception as error:
+        if are_axes_given or not names or not _FIXES_A_SIZE.search(str(error)):
+            raise
+        raise InputError(
+            f"The samples differ in the shape of {', '.join(map(repr, list(names)[:3]))}"
+            f"{' and more' * (len(names) > 3)}, but the model's code fixes such a size, as a "
+            "Python loop over the tokens does. Give samples of one size there, such as a decoder's "
+            "steps of one token, or lower a file for each size."
+        ) from error
     program = taking_all_steps(program)
     note_current_state(program.graph_module)
     return Captured(program, samples, names, has_plain_caches(adapted))
