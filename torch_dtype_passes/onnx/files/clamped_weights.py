@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import DataType, constant_of, values_in
+from ..graph.nodes import DataType
+from ..graph.weight_sizes import stored_tensors
 
 # That of onnxconverter-common, and float16's own.
 _LIMITS = (1e4, 65504)
@@ -15,9 +16,8 @@ def clamped_weights(model: ir.Model) -> dict[str, float]:
     A single number may be that round on purpose, and so may a mask, which has only one other value.
     """
     found = {}
-    for value in values_in(model):
-        tensor = value.const_value if value.is_initializer() else constant_of(value)
-        if tensor is None or tensor.dtype != DataType.FLOAT16 or tensor.size < 2:
+    for value, tensor in stored_tensors(model):
+        if tensor.dtype != DataType.FLOAT16 or tensor.size < 2:
             continue
         # Without their signs, float16 numbers are in the order of their bits, which is far faster.
         weight = tensor.numpy()
@@ -29,7 +29,6 @@ def clamped_weights(model: ir.Model) -> dict[str, float]:
 
 def describe_clamping(weights: dict[str, float]) -> str:
     (name, limit), others = next(iter(weights.items())), list(weights)[1:]
-    more = f", as do {', '.join(map(repr, others[:4]))}{' and more' * (len(others) > 4)}" * bool(
-        others
-    )
+    listed = ", ".join(map(repr, others[:4])) + " and more" * (len(others) > 4)
+    more = f", as do {listed}" if others else ""
     return f"The weight {name!r} ends at exactly {limit:g}, where a converter clamps{more}"

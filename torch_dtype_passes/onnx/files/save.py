@@ -46,7 +46,7 @@ class AtomicProgram(ONNXProgram):
         is_file = isinstance(destination, str | os.PathLike) and not is_stream(destination)
         if is_file:
             load_weights_from(self.model, [Path(destination), *data_paths(destination)])
-        model = self.as_stored().clone()
+        model = self.model.clone() if self.stores_shapes else self.as_stored()
         graph = model.graph
         if keep_initializers_as_inputs:
             graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])

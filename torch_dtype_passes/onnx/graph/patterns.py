@@ -6,8 +6,9 @@ Each function takes the node that would be the pattern's last, and looks through
 import itertools
 import math
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +26,8 @@ from .nodes import (
     operand,
     values_read,
 )
+
+_Pattern = TypeVar("_Pattern", "Norm", "Gelu", "Rotary")
 
 GELU_OPSET = 20
 # In the meta of a node whose last digits matter: a pattern that ends in it does not become one op.
@@ -105,6 +108,16 @@ def _orders(node: ir.Node | None, op_type: str) -> Iterator[tuple[ir.Value, ir.V
 
 def _source(value: ir.Value, op_type: str) -> ir.Node | None:
     return node if is_op(node := uncast(value).producer(), op_type) else None
+
+
+def patterns_to_fuse(
+    model: ir.Model, pattern_at: Callable[[ir.Node], _Pattern | None]
+) -> Iterator[_Pattern]:
+    """Yields each pattern that may become one op. The caller may replace it meanwhile."""
+    for node in list(model.graph.all_nodes()):
+        found = pattern_at(node) if node.graph is not None else None
+        if found and AS_WRITTEN not in found.nodes[-1].meta:
+            yield found
 
 
 def norm_at(node: ir.Node) -> Norm | None:

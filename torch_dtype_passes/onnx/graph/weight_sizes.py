@@ -11,7 +11,7 @@ from .nodes import READS_SHAPE, DataType, constant_of, is_op, values_in
 def weight_bytes(model: ir.Model) -> tuple[int, int]:
     """Returns the bytes as stored, and once a runtime has folded the weights' casts on loading."""
     stored = loaded = 0
-    for value, tensor in _weights(model):
+    for value, tensor in stored_tensors(model):
         stored += tensor.nbytes
         loaded += int(tensor.size * sum(dtype.itemsize for dtype in _dtypes_read(value)))
     return stored, loaded
@@ -21,15 +21,15 @@ def file_bytes(model: ir.Model) -> int:
     """Returns about what the model takes when it is saved, without reading a weight."""
     with without_large_weights(model):
         graph = ir.to_proto(model).ByteSize()
-    return graph + sum(t.nbytes for _, t in _weights(model) if t.size > LARGEST_SMALL_WEIGHT)
+    return graph + sum(t.nbytes for _, t in stored_tensors(model) if t.size > LARGEST_SMALL_WEIGHT)
 
 
 def quantized_bytes(model: ir.Model) -> int:
-    numbers = (tensor for _, tensor in _weights(model) if tensor.dtype != DataType.BOOL)
+    numbers = (tensor for _, tensor in stored_tensors(model) if tensor.dtype != DataType.BOOL)
     return sum(tensor.nbytes for tensor in numbers if tensor.dtype.bitwidth <= 8)
 
 
-def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+def stored_tensors(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     """Yields the initializers, and the tensors that Constant nodes hold."""
     for value in values_in(model):
         tensor = value.const_value if value.is_initializer() else constant_of(value)

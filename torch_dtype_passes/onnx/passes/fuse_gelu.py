@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from ..graph.builder import Builder, replace_pattern
 from ..graph.nodes import opset_of
-from ..graph.patterns import AS_WRITTEN, GELU_OPSET, PATTERN_DTYPES, Gelu, gelu_at
+from ..graph.patterns import GELU_OPSET, PATTERN_DTYPES, Gelu, gelu_at, patterns_to_fuse
 
 
 class FuseGelu(ir.passes.InPlacePass):
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
-        for last in list(model.graph.all_nodes()) if opset_of(model) >= GELU_OPSET else ():
-            if (gelu := gelu_at(last)) and _fits_the_op(gelu) and AS_WRITTEN not in last.meta:
-                op = Builder(last, gelu.x.dtype)
+        for gelu in patterns_to_fuse(model, gelu_at) if opset_of(model) >= GELU_OPSET else ():
+            if _fits_the_op(gelu):
+                op = Builder(last := gelu.nodes[-1], gelu.x.dtype)
                 replace_pattern(last, op("Gelu", gelu.x, approximate=gelu.approximate), "model")
                 modified = True
         return ir.passes.PassResult(model, modified)

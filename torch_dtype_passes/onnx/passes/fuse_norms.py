@@ -22,12 +22,12 @@ from ..graph.nodes import (
     opset_of,
 )
 from ..graph.patterns import (
-    AS_WRITTEN,
     PATTERN_DTYPES,
     Norm,
     cast_reason_in,
     norm_at,
     norm_op,
+    patterns_to_fuse,
     uncast,
 )
 
@@ -39,11 +39,9 @@ class FuseNorms(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
-        for node in list(model.graph.all_nodes()):
-            if node.graph is None or not (norm := norm_at(node)) or not _fits_the_op(norm):
-                continue
+        for norm in patterns_to_fuse(model, norm_at):
             op_type = norm_op(norm.is_centred, opset_of(model), self._has_contrib_norms)
-            if op_type and AS_WRITTEN not in norm.nodes[-1].meta:
+            if op_type and _fits_the_op(norm):
                 _fuse(norm, op_type)
                 modified = True
         return ir.passes.PassResult(model, modified)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..graph.builder import Builder, replace_pattern
 from ..graph.nodes import DataType, constant_of, integers_in, is_op, number_in, operand, opset_of
-from ..graph.patterns import AS_WRITTEN, PATTERN_DTYPES, Rotary, rotary_at
+from ..graph.patterns import PATTERN_DTYPES, Rotary, patterns_to_fuse, rotary_at
 
 
 class FuseRotaryEmbeddings(ir.passes.InPlacePass):
@@ -19,9 +19,9 @@ class FuseRotaryEmbeddings(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         modified = False
-        for last in list(model.graph.all_nodes()) if opset_of(model) >= 23 else ():
-            if (rotary := rotary_at(last)) and _fits_the_op(rotary) and AS_WRITTEN not in last.meta:
-                op = Builder(last, rotary.x.dtype)
+        for rotary in patterns_to_fuse(model, rotary_at) if opset_of(model) >= 23 else ():
+            if _fits_the_op(rotary):
+                op = Builder(last := rotary.nodes[-1], rotary.x.dtype)
                 tables = (_table(op, angles, rotary.x) for angles in (rotary.cos, rotary.sin))
                 replace_pattern(last, op("RotaryEmbedding", rotary.x, *tables), "model")
                 modified = True
