@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from ..errors import DtypeError
+from ..formats.plan import OpId, PrecisionPlan
 from ..rules.lattice import dtype_name
 from .engine import Attempt, Engine
 from .hazards import find_hazards
@@ -32,73 +33,105 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
     would_scale = () if may_rescale else engine.analysis.describe(scales)
     if may_rescale and scales and not engine.rescale(scales):
         warnings.warn("Rescaling would change the outputs, and is left out.", stacklevel=3)
+    planner = _Planner(engine, engine.pinned())
+    attempt = planner.without_a_search() or planner.by_search()
+    return engine.finish(attempt, would_scale=would_scale, **planner.findings)
 
-    analysis, source, options = engine.analysis, engine.source, engine.options
-    groups, goal, pins = analysis.groups, _AIM * options.tolerance, engine.pinned()
-    analysis.measurements.add_other_branches(engine.calibration[0].feeds)
-    limit = _UNDER_A_METRIC if options.metric else options.tolerance
-    stream = Stream(analysis, engine.calibration, limit)
-    trials = MadeInputTrials(analysis, engine.calibration, _UNSEEN * limit, stream.state)
-    pinned = {group: pins[groups.ids[group]] for group in analysis.groups_named(pins)}
-    fixed = analysis.by_group(find_hazards(analysis.facts)) | pinned
-    # A file's right answer is the one that its own float32 sums give.
-    sums = {source.ids[op]: None for op in long_running_sums(analysis.facts) if source.has_eager}
-    half_weights: set[Op] = set()
-    if source.backend.half_sums and options.half == torch.float16:
-        # Where the target accumulates in half, many layers need float32 but their weights do not.
-        half_weights = _layers_with_half_weights(engine, pinned, _SHARE_OF_WEIGHTS * goal)
-    predictor = SimulatedPredictor(analysis, engine.calibration, half_weights=half_weights)
-    # Half weights are a gain even if nothing runs in half.
-    may_give_up = source.is_repair or bool(half_weights)
-    search = Search(groups, fixed, predictor, options.progress, may_give_up)
 
-    def attempt() -> Attempt:
-        kept = {groups.ids[group]: why for group, why in search.kept.items()} | pins
-        layers = {groups.ids[group] for group in half_weights}
-        return engine.attempt(engine.plan_of(source.with_nodeless_ops(kept), sums, layers))
+class _Planner:
+    """Widens ops until a plan holds on the samples, on made inputs and over a stream."""
 
-    def holds_beyond_the_samples(attempt: Attempt) -> bool:
-        trials.usual_error = 0.0 if options.metric else attempt.error
-        options.progress.step("Trying inputs that are unlike the samples")
-        for judge in (trials, stream):
-            if faults := judge.faults(predictor, search.lowered):
-                search.keep_in_float32(faults)
-                fixed.update(faults)
-                return False
-        return True
+    def __init__(self, engine: Engine, pins: dict[OpId, str]) -> None:
+        analysis, calibration, options = engine.analysis, engine.calibration, engine.options
+        self._engine, self._options, self._pins = engine, options, pins
+        self._goal = _AIM * options.tolerance
+        self._limit = _UNDER_A_METRIC if options.metric else options.tolerance
+        analysis.measurements.add_other_branches(calibration[0].feeds)
+        pinned = {group: pins[analysis.groups.ids[group]] for group in analysis.groups_named(pins)}
+        self._half_weights: set[Op] = set()
+        if engine.source.backend.half_sums and options.half == torch.float16:
+            # Where the target accumulates in half, many layers need float32, but not their weights.
+            goal = _SHARE_OF_WEIGHTS * self._goal
+            self._half_weights = _layers_with_half_weights(engine, pinned, goal)
+        self._predictor = SimulatedPredictor(analysis, calibration, half_weights=self._half_weights)
+        self._stream = Stream(analysis, calibration, self._predictor.simulation, self._limit)
+        # The trials come before the hazards, since a longer input shows which sums grow.
+        self._trials = MadeInputTrials(
+            analysis, calibration, self._predictor, _UNSEEN * self._limit, self._stream.state
+        )
+        self._fixed = analysis.by_group(find_hazards(analysis.facts)) | pinned
+        self._search = self._new_search(self._fixed)
+        self._latest: tuple[set[Op], Attempt] | None = None
 
-    def finish(attempt: Attempt) -> Any:
-        results, tried = (*trials.results, *stream.results), tuple(sorted(search.tried))
-        return engine.finish(attempt, would_scale=would_scale, trials=results, tried=tried)
+    @property
+    def findings(self) -> dict[str, Any]:
+        """The fields of the lowering's record that only a search has."""
+        trials = *self._trials.results, *self._stream.results
+        return {"trials": trials, "tried": tuple(sorted(self._search.tried))}
 
-    latest, checked = None, None
-    if not source.backend.half_sums and options.runner is None:
-        # Most models need no search, and then the check is the only run in half.
-        latest, checked = attempt(), search.lowered
-        if latest.error <= goal and holds_beyond_the_samples(latest):
-            return finish(latest)
-    if analysis.facts.ranges.fully_masked & analysis.applying_masks:
-        # In half such a row attends otherwise, and the samples count that as an error.
-        masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
-        search = Search(groups, masking | fixed, predictor, options.progress, may_give_up)
-    _reach(search, goal, engine)
-    # Where a few elements decide the error, a search can end on a choice that suits just these.
-    for _ in range(_MOST_TIGHTENINGS if FOR_THE_TOLERANCE in search.kept.values() else 0):
-        if options.metric or not trials.fits_only_the_samples(predictor, search.lowered, limit):
-            break
-        search.reach(goal := goal / 2)
-    while True:
-        if latest is None or search.lowered != checked:
-            latest = None  # Its weights go before the next attempt's are made.
-            latest, checked = attempt(), search.lowered
-        if latest.error <= options.tolerance:
-            if holds_beyond_the_samples(latest):
-                return finish(latest)
-        elif not search.undo_narrowing():
-            if not search.widen(0.1):
-                raise _failure(latest.error, engine)
-            goal = min(goal, search.error) * max(_AIM * options.tolerance / latest.error, 0.5)
-            _reach(search, goal, engine)
+    def without_a_search(self) -> Attempt | None:
+        """Most models need no search, and then the check is the only run in half."""
+        if self._engine.source.backend.half_sums or self._options.runner is not None:
+            return None
+        attempt = self._attempt()
+        return attempt if attempt.error <= self._goal and self._holds_beyond(attempt) else None
+
+    def by_search(self) -> Attempt:
+        analysis, tolerance = self._engine.analysis, self._options.tolerance
+        if analysis.facts.ranges.fully_masked & analysis.applying_masks:
+            # In half such a row attends otherwise, and the samples count that as an error.
+            masking = analysis.by_group((op, FOR_THE_TOLERANCE) for op in analysis.applying_masks)
+            self._search = self._new_search(masking | self._fixed)
+        search, goal = self._search, self._goal
+        _reach(search, goal, self._engine)
+        # Where a few elements decide the error, a search can end on a choice that suits just these.
+        may_overfit = FOR_THE_TOLERANCE in search.kept.values() and not self._options.metric
+        for _ in range(_MOST_TIGHTENINGS if may_overfit else 0):
+            if not self._trials.fits_only_the_samples(search.lowered, self._limit):
+                break
+            search.reach(goal := goal / 2)
+        while True:
+            if (error := self._attempt().error) <= tolerance:
+                if self._holds_beyond(self._attempt()):
+                    return self._attempt()
+            elif not search.undo_narrowing():
+                if not search.widen(0.1):
+                    raise _failure(error, self._engine)
+                goal = min(goal, search.error) * max(_AIM * tolerance / error, 0.5)
+                _reach(search, goal, self._engine)
+
+    def _new_search(self, fixed: Mapping[Op, str]) -> Search:
+        # Half weights are a gain even if nothing runs in half.
+        may_give_up = self._engine.source.is_repair or bool(self._half_weights)
+        groups = self._engine.analysis.groups
+        return Search(groups, fixed, self._predictor, self._options.progress, may_give_up)
+
+    def _attempt(self) -> Attempt:
+        """Carries out the search's present choice, unless that was the last one."""
+        if self._latest is None or self._latest[0] != self._search.lowered:
+            self._latest = None  # Its weights go before the next attempt's are made.
+            self._latest = self._search.lowered, self._engine.attempt(self._plan())
+        return self._latest[1]
+
+    def _plan(self) -> PrecisionPlan:
+        engine, source, ids = self._engine, self._engine.source, self._engine.analysis.groups.ids
+        kept = {ids[group]: why for group, why in self._search.kept.items()} | self._pins
+        # A file's right answer is the one that its own float32 sums give.
+        sums = long_running_sums(engine.analysis.facts) if source.has_eager else ()
+        return engine.plan_of(
+            source.with_nodeless_ops(kept),
+            dict.fromkeys(source.ids[op] for op in sums),
+            {ids[group] for group in self._half_weights},
+        )
+
+    def _holds_beyond(self, attempt: Attempt) -> bool:
+        """Tries made inputs and a stream. What breaks down there is widened for the next plan."""
+        self._options.progress.step("Trying inputs that are unlike the samples")
+        lowered, usual_error = self._search.lowered, 0.0 if self._options.metric else attempt.error
+        if faults := self._trials.faults(lowered, usual_error) or self._stream.faults(lowered):
+            self._search.keep_in_float32(faults)
+            self._fixed |= faults
+        return not faults
 
 
 def lower_only_the_weights(engine: Engine) -> Any:

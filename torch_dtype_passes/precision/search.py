@@ -1,14 +1,17 @@
 """Chooses the ops to run in half: all that it can, until the error is within the goal."""
 
 import collections
+import functools
 import math
-from collections.abc import Collection, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Protocol, TypeVar
 
 from ..reports.progress import Progress
 from .cast_costs import with_few_casts
 from .view.kinds import Kind
 from .view.ops import Op, View
+
+_Item = TypeVar("_Item")
 
 FOR_THE_TOLERANCE = "its rounding error would break the tolerance"
 # Breaking every unit costs as much as running this share of the work in float32.
@@ -110,24 +113,21 @@ class Search:
         self._retried |= widened
         ranked = [op for op, _ in reversed(self._ranking or []) if op in widened]
         groups = [op for op in ranked if op.is_layer], [op for op in ranked if not op.is_layer]
+        narrow = functools.partial(self._narrow, goal=goal)
         for group in sorted(filter(None, groups), key=self._cost_with):
-            self._narrow_most_of(group, goal)
+            try_by_halves([group], narrow, self._predictor.retries)
 
-    def _narrow_most_of(self, ops: list[Op], goal: float) -> None:
-        """Halves a group that breaks the goal, and tries each half."""
-        groups = collections.deque([ops])
-        for _ in range(self._predictor.retries):
-            if not groups:
-                return
-            group, before = groups.popleft(), (self.lowered, self.error)
-            if not group[0].is_layer and self._cost_with(group) > self._cost_with([]):
-                continue  # It would only add casts.
-            self._narrowed.update(group)
-            if self._try(goal) > goal:
-                self._narrowed.difference_update(group)
-                self.lowered, self.error = before
-                middle = len(group) // 2
-                groups += [group[:middle], group[middle:]] if middle else []
+    def _narrow(self, ops: list[Op], goal: float) -> bool:
+        """Returns False, and leaves the ops widened, if they would break the goal."""
+        if not ops[0].is_layer and self._cost_with(ops) > self._cost_with([]):
+            return True  # They would only add casts, and so would any part of them.
+        before = self.lowered, self.error
+        self._narrowed.update(ops)
+        if self._try(goal) <= goal:
+            return True
+        self._narrowed.difference_update(ops)
+        self.lowered, self.error = before
+        return False
 
     def undo_narrowing(self) -> bool:
         """Widens the most harmful few again, and more each time. False if there are none."""
@@ -189,6 +189,21 @@ class Search:
             rest = (op for op in self._view.candidates if op is last or op not in self.lowered)
             ranking += [(op, 0.0) for op in rest]
         return ranking
+
+
+def try_by_halves(
+    groups: Iterable[list[_Item]], succeeds: Callable[[list[_Item]], bool], most_tries: int
+) -> None:
+    """Tries each group, and then the halves of each that failed."""
+    pending = collections.deque(groups)
+    for _ in range(most_tries):
+        if pending and not succeeds(group := pending.popleft()):
+            pending += halves_of(group)
+
+
+def halves_of(group: list[_Item]) -> list[list[_Item]]:
+    middle = len(group) // 2
+    return [group[:middle], group[middle:]] if middle else []
 
 
 def _weight_size(op: Op) -> int:

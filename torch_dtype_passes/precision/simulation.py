@@ -103,6 +103,8 @@ class Simulation:
     def _in_range(self, mask: np.ndarray, floor: float | None = None) -> np.ndarray:
         """Raises a finite mask to the floor or the lowest half number, as its lowered form does."""
         floor = torch.finfo(self._half).min if floor is None else floor
+        if mask.min(initial=0) >= floor:  # Attention's scores are large, and mostly have no mask.
+            return mask
         return np.where(np.isneginf(mask), mask, mask.clip(min=floor))
 
 

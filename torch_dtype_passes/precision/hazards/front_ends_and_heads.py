@@ -3,10 +3,10 @@
 Half gains next to nothing there, and that is where inputs unlike the samples do the most harm.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from ..view.kinds import Kind
-from ..view.ops import Op, reachable
+from ..view.ops import Op, downstream, upstream
 from . import hazard
 from .facts import Facts
 
@@ -21,17 +21,17 @@ def front_ends_and_heads(facts: Facts) -> Iterator[tuple[Op, str]]:
     parameters, learned = _learned(facts.view.main)
     if not any(op.is_layer or op.bodies for op in learned):
         return
-    front, head = ops - _after(parameters), ops - _before(learned)
+    front, head = ops - downstream(parameters), ops - upstream(learned)
     total = sum(op.work for op in facts.view.ops)
     working = [op for part in (front, head - front) for op in _real_work(part, total)]
 
-    idle_front = front - _after(working)
+    idle_front = front - downstream(working)
     computing = [op for op in idle_front if op.kind not in Kind.EXACT | Kind.SOURCE]
-    for op in _after(computing) & _before(computing) & idle_front:
+    for op in downstream(computing) & upstream(computing) & idle_front:
         yield op, "it is in a front end that has no learned weights"
 
-    idle_head = head - front - _before(working)
-    for op in _after(op for op in idle_head if op.is_float and not _is_harmless(op, front)):
+    idle_head = head - front - upstream(working)
+    for op in downstream(op for op in idle_head if op.is_float and not _is_harmless(op, front)):
         yield op, "it is in a head that has no learned weights"
 
 
@@ -62,13 +62,3 @@ def _is_harmless(op: Op, front: Collection[Op]) -> bool:
     """
     is_residual = op.kind is Kind.ADD and not op.constants and all(o not in front for o in op.data)
     return is_residual or op.kind in Kind.EXACT | Kind.FILL
-
-
-def _after(ops: Iterable[Op]) -> set[Op]:
-    """Returns these ops and all that is computed from their values."""
-    skipped = Kind.SIZE | Kind.FILL  # These read only a shape.
-    return set(reachable(ops, lambda op: [user for user in op.users if user.kind not in skipped]))
-
-
-def _before(ops: Iterable[Op]) -> set[Op]:
-    return set(reachable(ops, lambda op: op.inputs))

@@ -6,7 +6,6 @@ simulation's noise foresees too little of that: in Whisper on ARM64, down to 40%
 
 from collections.abc import Iterator
 
-from ..view.kinds import Kind
 from ..view.ops import Op
 from . import hazard
 from .facts import Facts
@@ -17,11 +16,6 @@ _MOST_ROUNDINGS = 512
 @hazard(rank=62)
 def long_weighted_averages(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in facts.view.candidates if facts.terms_per_rounding else ():
-        is_average = op.kind is Kind.PRODUCT and any(map(_is_a_softmax, op.data))
         most = _MOST_ROUNDINGS * (facts.terms_per_rounding or 1)
-        if is_average and op.work > most * op.elements:
+        if op.is_weighted_by_a_softmax and op.work > most * op.elements:
             yield op, "the target would add too many of attention's small terms in half"
-
-
-def _is_a_softmax(op: Op) -> bool:
-    return op.source.acts_as is Kind.SOFTMAX

@@ -29,8 +29,7 @@ def branches_not_taken(facts: Facts) -> Iterator[tuple[Op, str]]:
 
 def _sums_a_dynamic_axis(facts: Facts, op: Op) -> bool:
     # Weights that a softmax made add up to 1 at any length.
-    is_average = op.kind is Kind.PRODUCT and any(f.source.acts_as is Kind.SOFTMAX for f in op.data)
-    is_average |= facts.ranges.averages.get(op, False)
+    is_average = op.is_weighted_by_a_softmax or facts.ranges.averages.get(op, False)
     is_a_sum = op.kind in _SUMS and any(isinstance(n, str) for n in op.reduced)
     return (is_a_sum or op in facts.ranges.growing) and not is_average
 

@@ -289,8 +289,4 @@ def _weight_share(model: ir.Model) -> float:
     weights = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     floats = [t for t in weights if t is not None and t.dtype in (*ONNX_HALVES, DataType.FLOAT)]
     total = sum(tensor.nbytes for tensor in floats)
-    return (
-        sum(tensor.nbytes for tensor in floats if tensor.dtype in ONNX_HALVES) / total
-        if total
-        else 1.0
-    )
+    return sum(t.nbytes for t in floats if t.dtype in ONNX_HALVES) / total if total else 1.0

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -14,9 +14,9 @@ from ...runtime.errors import RunError
 from ...runtime.interpreter import run_unchanged
 from ..analysis import Analysis
 from ..calibration import Calibration
-from ..sensitivity import SimulatedPredictor
+from ..simulation import Simulation
 from ..view.kinds import Kind
-from ..view.ops import Op, reachable
+from ..view.ops import Op, downstream, upstream
 from .state import fed_back
 from .trials import is_a_cure, trial_of
 
@@ -35,7 +35,10 @@ class Stream:
         state: For the position of each input that is fed back, that of its next value.
     """
 
-    def __init__(self, analysis: Analysis, calibration: Calibration, limit: float) -> None:
+    def __init__(
+        self, analysis: Analysis, calibration: Calibration, simulation: Simulation, limit: float
+    ) -> None:
+        self._simulation = simulation
         self._analysis, self._calibration, self._limit = analysis, calibration, limit
         self._graph = analysis.source.reference.model.graph
         self.state = fed_back(
@@ -43,14 +46,14 @@ class Stream:
         )
         self.results: list[Trial] = []
 
-    def faults(self, predictor: SimulatedPredictor, lowered: set[Op]) -> dict[Op, str]:
+    def faults(self, lowered: set[Op]) -> dict[Op, str]:
         """Returns the groups to widen, and why. If there are none, ``results`` are final."""
         regions = list(self._regions())
         if not regions or len(self._answers) < _PARTS:
             return {}
 
         def error_with(halves: set[Op]) -> float:
-            steps = self._run(functools.partial(predictor.simulation.outputs, halves))
+            steps = self._run(functools.partial(self._simulation.outputs, halves))
             return self._error(list(itertools.islice(steps, len(self._answers))))
 
         error = error_with(lowered)
@@ -72,13 +75,14 @@ class Stream:
             return
         op_at, group_of = self._analysis.source.view.op_at, self._analysis.groups.group_of
         starts = [op_at[self._graph.inputs[i]] for i in self.state]
-        sources = _before(op_at[self._graph.outputs[j]] for j in self.state.values())
-        paths = {start: _after([start]) & sources for start in starts}
+        ends = (op_at[self._graph.outputs[j]] for j in self.state.values())
+        sources = upstream(ends, until=Kind.SIZE)
+        paths = {start: downstream([start]) & sources for start in starts}
         starts = [start for start in starts if any(map(_rounds, paths[start]))]
         if not starts:
             return
-        carrying = _after(starts, until=Kind.PRODUCT) & sources
-        gates = _before(carrying, until=Kind.CONTRACTION)
+        carrying = downstream(starts, until=Kind.PRODUCT) & sources
+        gates = upstream(carrying, until=Kind.CONTRACTION | Kind.SIZE)
         for region in (gates, gates.union(*(paths[start] for start in starts)), sources):
             yield {group_of[op] for op in region}
 
@@ -124,16 +128,3 @@ class Stream:
 
 def _rounds(op: Op) -> bool:
     return op.is_float and op.kind not in Kind.EXACT | Kind.SOURCE | Kind.CONTROL
-
-
-def _after(starts: Iterable[Op], until: Kind = Kind.SIZE) -> set[Op]:
-    skipped = until | Kind.SIZE | Kind.FILL
-    return set(reachable(starts, lambda op: [u for u in op.users if u.kind not in skipped]))
-
-
-def _before(ends: Iterable[Op], until: Kind = Kind.SIZE) -> set[Op]:
-    def read_by(op: Op) -> list[Op]:
-        results = [body[-1] for body in op.bodies]
-        return [given for given in (*op.inputs, *results) if given.kind not in until | Kind.SIZE]
-
-    return set(reachable(ends, read_by))

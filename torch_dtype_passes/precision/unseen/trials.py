@@ -22,6 +22,7 @@ from ..calibration import Calibration
 from ..cast_costs import connected_regions
 from ..measurements import Measurements
 from ..ranges import largest_of
+from ..search import halves_of, try_by_halves
 from ..sensitivity import SimulatedPredictor
 from ..view.kinds import Kind
 from ..view.ops import Op
@@ -40,16 +41,18 @@ class MadeInputTrials:
     Args:
         limit: The error beyond which half has broken down.
         state: The positions of the inputs that the model feeds back, which stay as they are.
-
-    Attributes:
-        usual_error: That on the samples, if it is known. About as much is no sign of a fault.
     """
 
     def __init__(
-        self, analysis: Analysis, calibration: Calibration, limit: float, state: Collection[int]
+        self,
+        analysis: Analysis,
+        calibration: Calibration,
+        predictor: SimulatedPredictor,
+        limit: float,
+        state: Collection[int],
     ) -> None:
         self._analysis, self._calibration, self._limit = analysis, calibration, limit
-        self._reference = analysis.source.reference
+        self._reference, self._predictor = analysis.source.reference, predictor
         inputs = list(self._reference.model.graph.inputs)
 
         def signals(feeds: list[torch.Tensor]) -> set[int]:
@@ -69,7 +72,6 @@ class MadeInputTrials:
         if max(map(math.prod, shapes), default=0) <= _MOST_ELEMENTS:
             self._add_longer(list(longer(self._feeds, inputs)))
         self.results: list[Trial] = []
-        self.usual_error = 0.0
 
     def _add_longer(self, inputs: list[MadeInput]) -> None:
         """Also notes the sums that grow with the length, for the hazards."""
@@ -94,29 +96,28 @@ class MadeInputTrials:
                 self._answers[made.description] = outputs if is_an_answer(outputs) else None
         return self._answers[made.description]
 
-    def _error(self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]) -> float:
-        got, want = predictor.simulation.outputs(lowered, made.feeds), self._answer(made)
+    def _error(self, made: MadeInput, lowered: set[Op]) -> float:
+        got, want = self._predictor.simulation.outputs(lowered, made.feeds), self._answer(made)
         return self._calibration.error_between(got, want) if got and want else math.inf
 
-    def fits_only_the_samples(
-        self, predictor: SimulatedPredictor, lowered: set[Op], tolerance: float
-    ) -> bool:
+    def fits_only_the_samples(self, lowered: set[Op], tolerance: float) -> bool:
         """Whether an input that resembles the samples misses the tolerance, by a finite error."""
-        errors = (
-            self._error(predictor, made, lowered) for made in filter(self._answer, self._similar)
-        )
+        errors = (self._error(made, lowered) for made in filter(self._answer, self._similar))
         return any(tolerance < error < math.inf for error in errors)
 
-    def faults(self, predictor: SimulatedPredictor, lowered: set[Op]) -> dict[Op, str]:
+    def faults(self, lowered: set[Op], usual_error: float) -> dict[Op, str]:
         """Returns the groups to widen, and why. If there are none, ``results`` are final.
 
         No layer is among them: half is for the layers, and such an input may never occur.
+        About the ``usual_error``, which is that on the samples, is no sign of a fault.
         """
         found: dict[Op, str] = {}
         self.results = []
+        # A fault may show only faintly on one input, and fully on one like it or in a stream.
+        faint = min(max(self._limit / 4, 2 * usual_error), self._limit)
         for series in self._series:
             for made in filter(self._answer, series):
-                error, widened = self._try(predictor, made, lowered - found.keys())
+                error, widened = self._try(made, lowered - found.keys(), faint)
                 why = f"half breaks down on an input that is {made.description}"
                 found |= dict.fromkeys(widened, why)
                 self.results.append(trial_of(made.description, error, self._limit))
@@ -124,21 +125,17 @@ class MadeInputTrials:
                     break
         return found
 
-    def _try(
-        self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]
-    ) -> tuple[float, set[Op]]:
+    def _try(self, made: MadeInput, lowered: set[Op], faint: float) -> tuple[float, set[Op]]:
         """Returns the error once the ops at fault are widened, and those ops."""
 
         def error_without(ops: Collection[Op]) -> float:
-            return self._error(predictor, made, lowered.difference(ops))
+            return self._error(made, lowered.difference(ops))
 
-        # A fault may show only faintly on this input, and fully on one like it or in a stream.
-        faint = min(max(self._limit / 4, 2 * self.usual_error), self._limit)
         if (error := error_without(())) <= faint:
             return error, set()
         cheap = {op for op in lowered if not op.is_layer or self._is_a_filter_bank(op)}
         suspects = {near for op in self._out_of_range[made.description] for near in (op, *op.users)}
-        suspects |= self._inexact(predictor, made, lowered) if error > self._limit else set()
+        suspects |= self._inexact(made, lowered) if error > self._limit else set()
         guesses = [cheap & suspects]
         guesses += [cheap] if error > _GROSS * self._limit else []
         cures = ((error_without(ops), ops) for ops in guesses if ops)
@@ -150,20 +147,21 @@ class MadeInputTrials:
         self, ops: set[Op], error: float, error_without: Callable[[Collection[Op]], float]
     ) -> tuple[float, set[Op]]:
         """Gives connected regions back to half, by halves, while the cure lasts."""
-        regions = list(connected_regions(self._analysis.groups, ops))
-        pending, goal = collections.deque(_halves(regions)), 1.5 * error
-        for _ in range(_MOST_RUNS):
-            if pending:
-                rest = ops.difference(*(part := pending.popleft()))
-                if rest and (without := error_without(rest)) <= goal:
-                    ops, error = rest, without
-                else:
-                    pending += _halves(part)
+        regions, goal = list(connected_regions(self._analysis.groups, ops)), 1.5 * error
+
+        def give_back(part: list[list[Op]]) -> bool:
+            nonlocal ops, error
+            if not (rest := ops.difference(*part)) or (without := error_without(rest)) > goal:
+                return False
+            ops, error = rest, without
+            return True
+
+        try_by_halves(halves_of(regions), give_back, _MOST_RUNS)
         return error, ops
 
-    def _inexact(self, predictor: SimulatedPredictor, made: MadeInput, lowered: set[Op]) -> set[Op]:
+    def _inexact(self, made: MadeInput, lowered: set[Op]) -> set[Op]:
         """Returns the ops that lose their digits on exact operands, and those that feed them."""
-        own, _ = predictor.own_errors(made.feeds, lowered)
+        own, _ = self._predictor.own_errors(made.feeds, lowered)
         most = _ROUNDINGS_OF_A_FAULT * torch.finfo(self._analysis.facts.half).eps
         return {near for op in lowered if own[op] > most**2 for near in (op, *op.float_inputs)}
 
@@ -190,11 +188,6 @@ class MadeInputTrials:
             self._reference.stored(self._value_of[w.source]) for w in weights if len(w.shape) > 1
         ]
         return group.kind is Kind.PRODUCT and bool(stored) and all(w.min() >= 0 for w in stored)
-
-
-def _halves(regions: list[list[Op]]) -> list[list[list[Op]]]:
-    middle = len(regions) // 2
-    return [regions[:middle], regions[middle:]] if middle else []
 
 
 def is_a_cure(before: float, after: float, limit: float) -> bool:

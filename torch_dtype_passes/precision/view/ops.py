@@ -9,6 +9,7 @@ from ...origin import Origin
 from .kinds import Holds, Kind, Role
 
 Size = int | str  # A dynamic size is its name.
+_NO_KIND = Kind(0)
 
 
 @dataclass(eq=False, repr=False)
@@ -107,6 +108,12 @@ class Op:
         return self.kind in Kind.CONTRACTION or any(len(op.shape) > 1 for op in self.weights)
 
     @property
+    def is_weighted_by_a_softmax(self) -> bool:
+        return self.kind is Kind.PRODUCT and any(
+            f.source.acts_as is Kind.SOFTMAX for f in self.data
+        )
+
+    @property
     def is_learned_layer(self) -> bool:
         is_learned = any(weight.source.kind is Kind.PARAMETER for weight in self.weights)
         return self.kind in Kind.CONTRACTION and is_learned
@@ -172,6 +179,22 @@ def reachable(starts: Iterable[Op], steps: Callable[[Op], Iterable[Op]]) -> list
                 found[op] = None
                 pending.append(op)
     return list(found)
+
+
+def downstream(starts: Iterable[Op], until: Kind = _NO_KIND) -> set[Op]:
+    """Returns these ops and all that is computed from their values, but for the kind ``until``."""
+    skipped = until | Kind.SIZE | Kind.FILL  # The last two read only a shape.
+    return set(reachable(starts, lambda op: [u for u in op.users if u.kind not in skipped]))
+
+
+def upstream(ends: Iterable[Op], until: Kind = _NO_KIND) -> set[Op]:
+    """Returns these ops and all that their values are computed from, but for the kind ``until``."""
+
+    def read_by(op: Op) -> list[Op]:
+        results = [body[-1] for body in op.bodies]
+        return [given for given in (*op.inputs, *results) if given.kind not in until]
+
+    return set(reachable(ends, read_by))
 
 
 def count_of(sizes: Iterable[Size], examples: Mapping[str, int]) -> int:
