@@ -1,4 +1,9 @@
-"""python -m benchmarks.conformance --seed 1 --calls 1000, or --seed 1 --replay 17."""
+"""python -m benchmarks.conformance --seed 1 --calls 1000, or --seed 1 --replay 17.
+
+These families are for finding faults, and have no figure in the docs: chains (two to five ops that
+a runtime may fuse), layers (those of torch.nn, with a dynamic axis), size-one (a dynamic axis that
+is 1 in the example), narrow (bfloat16 and small integers) and non-finite (one infinity or NaN).
+"""
 
 import argparse
 import collections

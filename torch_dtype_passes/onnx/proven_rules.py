@@ -1,6 +1,6 @@
 """The rewrite rules of onnxscript that we run, each under the condition that makes it exact.
 
-A rule is here only if a property test attacks it. docs/limits.md says what is wrong with others.
+A rule is here only if a property test attacks it. exporter/drop_in says what is wrong with others.
 """
 
 import importlib

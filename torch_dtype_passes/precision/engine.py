@@ -99,7 +99,7 @@ class Engine:
             self.source.export_ids,
         )
 
-    def attempt(self, plan: PrecisionPlan) -> Attempt:
+    def attempt(self, plan: PrecisionPlan, *, is_searched: bool = False) -> Attempt:
         """Applies the plan, and runs the resulting ONNX graph on the samples."""
         analysis = self.analysis
         halves = analysis.groups_named(set(self.source.candidates) - plan.float32.keys())
@@ -108,7 +108,7 @@ class Engine:
         lowered = self.source.apply(plan, weights, floors)
         self.options.progress.step("Checking the ONNX graph")
         check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
-        return Attempt(plan, lowered, check, check.error())
+        return Attempt(plan, lowered, check, check.error(is_searched))
 
     def finish(self, attempt: Attempt, **of_the_search: Any) -> Any:
         """Returns the attempt's program or model, with the record of what was reached."""

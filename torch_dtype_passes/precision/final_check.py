@@ -20,7 +20,7 @@ from .sources.source import Source
 # Only a full baseline can follow the graph's choice among ties, and its random numbers.
 _CHOOSES = """TopK ArgMax ArgMin Bernoulli Dropout Multinomial RandomNormal RandomNormalLike
 RandomUniform RandomUniformLike""".split()
-_MOST_DRAWS = 8
+_DRAWS, _DRAWS_AFTER_A_SEARCH = 3, 8
 _DEVIATIONS = 2  # How far above the mean of the draws the real backend's error may lie.
 
 
@@ -40,11 +40,11 @@ class FinalCheck:
         self._needs_baseline = source.has_eager and (chooses or source.states > 0)
         self.runner_error: float | None = None
 
-    def error(self) -> float:
+    def error(self, is_searched: bool) -> float:
         """Returns the worst on the samples. Raises if the graph cannot be run, or not compared."""
         run_file, tolerance = self._options.runner, self._options.tolerance
         try:
-            error = self._simulated()
+            error = self._simulated(is_searched)
         except (DtypeError, ImportError):
             if run_file is None:
                 raise
@@ -63,18 +63,18 @@ class FinalCheck:
                 ) from failure
         return max(error, self.runner_error)
 
-    def _simulated(self) -> float:
+    def _simulated(self, is_searched: bool) -> float:
         """Returns the worst draw of the noise, or what another may reach if that is too much.
 
         Where a few channels decide the error, a search ends on a lucky draw, and the real backend
-        is one more draw.
+        is one more draw. So a plan that a search made needs that margin.
         """
         errors, tolerance = [self._worst(self._checker)], self._options.tolerance
         if not self._checker.runner.has_noise:
             return errors[0]
         while max(errors) <= tolerance and not _is_well_within(errors, tolerance):
-            if len(errors) == _MOST_DRAWS:
-                bound = _above_mean(errors, _DEVIATIONS)
+            if len(errors) == (_DRAWS_AFTER_A_SEARCH if is_searched else _DRAWS):
+                bound = _above_mean(errors, _DEVIATIONS) if is_searched else 0.0
                 return bound if bound > tolerance else max(errors)
             again = functools.partial(self._checker.runner, draw=len(errors))
             errors.append(self._worst(replace(self._checker, only_runner=again)))
@@ -113,7 +113,7 @@ class FinalCheck:
 
 def _is_well_within(errors: list[float], tolerance: float) -> bool:
     """Whether more draws would be wasted. A few say little of the spread, so the margin is wide."""
-    if len(errors) < 3:
+    if len(errors) < _DRAWS:
         return len(errors) == 2 and max(errors) <= tolerance / 3
     return _above_mean(errors, 3 * _DEVIATIONS) <= tolerance
 

@@ -110,7 +110,8 @@ class _Planner:
         """Carries out the search's present choice, unless that was the last one."""
         if self._latest is None or self._latest[0] != self._search.lowered:
             self._latest = None  # Its weights go before the next attempt's are made.
-            self._latest = self._search.lowered, self._engine.attempt(self._plan())
+            attempt = self._engine.attempt(self._plan(), is_searched=True)
+            self._latest = self._search.lowered, attempt
         return self._latest[1]
 
     def _plan(self) -> PrecisionPlan:

@@ -3,6 +3,8 @@
 cache.layers[0].keys                            ->      plain[0]["key"]
 cache.layers[0].conv_states[0]                  ->      plain[0]["conv"]
 cache.self_attention_cache.layers[0].keys       ->      plain[0]["decoder"]["key"]
+
+No cache is registered with torch. That would change torch, and a saved program would need it again.
 """
 
 import copy

@@ -30,7 +30,8 @@ from .workarounds import (
 )
 
 _QUANTIZATION = ("QuantizeLinear", "DequantizeLinear")
-# How its parser writes these ops. Each step is a layer in the op's own dtype.
+# How its parser writes these ops. Each step is a layer in the op's own dtype, and none subtracts
+# a maximum, so a half LogSoftmax is -inf from 17 below the top.
 _STEPS: Mapping[str, Callable[..., ir.Value]] = {
     "LogSoftmax": lambda op, x: op("Log", op.show(op("Softmax", x, **op.options))),
     "ReduceL2": lambda op, x, *_: op("Sqrt", op.show(op.sum_as_the_node(op.show(op("Mul", x, x))))),
