@@ -30,8 +30,8 @@ class FirstOutput(torch.nn.Module):
         super().__init__()
         self.model, self.names = model, names
 
-    def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+    def forward(self, x, mask=None):
+        return self.model(**dict(zip(self.names, (x, mask), strict=False)))[0]
 
 
 def inputs_of(name, batch, length):
@@ -48,7 +48,7 @@ def small_model(name):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes))
     example = inputs_of(name, 2, 12)
     axes = dict.fromkeys(range(1 if name in IMAGES else 2), torch.export.Dim.DYNAMIC)
-    options = {"dynamic_shapes": ((axes,) * len(example),)}
+    options = {"dynamic_shapes": (axes,) * len(example)}
     return FirstOutput(model, list(example)).eval(), (*example.values(),), options
 
 

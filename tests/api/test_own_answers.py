@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, module_of, parse_graph, relative_error
+from helpers import CPU, OLDEST_TORCH, module_of, parse_graph, relative_error
 from torch import nn
 
 import torch_dtype_passes as tdp
@@ -158,7 +158,8 @@ def test_lowering_and_verifying_inside_a_recording(name):
         model(torch.ones(2, 8)), model(torch.ones(3, 8))
         file = tdp.export(tdp.lower_precision(given, torch.float16, samples))
         assert tdp.verify(given, file, samples=samples).ok
-        for strict in (False, True):
+        # The strict capture of torch 2.9 takes only a plain function for `forward`.
+        for strict in (False,) if OLDEST_TORCH else (False, True):
             torch.export.export(model, samples[0].args, strict=strict)
     assert [args[0].shape[0] for args, _ in samples] == [2, 3]
 

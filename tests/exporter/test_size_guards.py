@@ -7,7 +7,16 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, Function, assert_same, check_calls, exported, module_of, op_types
+from helpers import (
+    CPU,
+    OLDEST_TORCH,
+    Function,
+    assert_same,
+    check_calls,
+    exported,
+    module_of,
+    op_types,
+)
 from torch import nn
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
@@ -27,6 +36,11 @@ def guards(program):
     return [name.partition(" only for ")[2] for name in names if " only for " in name]
 
 
+def is_fixed_by_the_capture(error):
+    """torch 2.9 makes an input's size static where later releases assert it."""
+    return OLDEST_TORCH and "Got invalid dimensions for input" in str(error)
+
+
 def right_or_stopped(program, function, sizes, match="was traced only for"):
     """The sizes at which it stops."""
     stopped = []
@@ -35,7 +49,7 @@ def right_or_stopped(program, function, sizes, match="was traced only for"):
         try:
             got = program(x)
         except Exception as error:
-            assert re.search(match, str(error)), error
+            assert re.search(match, str(error)) or is_fixed_by_the_capture(error), error
             stopped.append(size)
         else:
             assert_same(got, function(x))
@@ -110,6 +124,8 @@ def test_a_module_stops_where_its_trace_is_wrong(function, stops):
     )
     # No line asks about the size that `squeeze` drops, so the op's own origin is named.
     line = r"helpers.py:\d+: return self.function.* != 1" if function is squeezed else line
+    if OLDEST_TORCH and function is last_chunk:  # It asks about an empty input inside the op.
+        line += r"|only for args_0.shape\[0\] != 0"
     assert right_or_stopped(program, function, range(9), line) == stops
 
 
@@ -276,7 +292,10 @@ def test_an_error_of_torch_still_names_the_users_line():
         )
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
+NO_LEFT_PADDING = pytest.mark.xfail(OLDEST_TORCH, reason="torch 2.9 cannot capture that side.")
+
+
+@pytest.mark.parametrize("side", [pytest.param("left", marks=NO_LEFT_PADDING), "right"])
 def test_pad_sequence_holds_at_every_size(side):
     calls = [(rows(a), rows(b)) for a, b in ((5, 3), (2, 6), (4, 4), (1, 2))]
     program = check_calls(lambda *xs: nn.utils.rnn.pad_sequence(list(xs), True, 7, side), *calls)
@@ -363,8 +382,14 @@ def test_a_split_into_fewer_parts_stops(function):
 def test_a_size_that_shows_only_on_other_data(function):
     shapes = (({0: Dim.AUTO}, None),)
     program = tdp.export(Function(function), (rows(5), torch.tensor([0, 1])), dynamic_shapes=shapes)
-    with pytest.raises(Exception, match=r"only for args_0.shape\[0\] == 5"):
-        program(rows(9), torch.tensor([0, 7]))
+    args = rows(9), torch.tensor([0, 7])
+    try:
+        got = program(*args)
+    except Exception as error:
+        assert "only for args_0.shape[0] == 5" in str(error) or is_fixed_by_the_capture(error)
+    else:
+        assert OLDEST_TORCH  # Its take_along_dim assumes nothing of the size.
+        assert_same(got, function(*args))
 
 
 def test_an_empty_example():

@@ -104,11 +104,16 @@ def dynamic_axes_to_shapes(
 
 
 def stock_capture(
-    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, verbose: bool, mode: Any = None
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    verbose: bool,
+    contexts: Sequence[Any] = (),
 ) -> ExportedProgram:
     """Calls ``torch.export.export`` with the settings and fallbacks of the stock exporter.
 
-    ``mode`` is a TorchFunctionMode for the capture that is not strict.
+    The ``contexts`` are entered for the capture that is not strict.
     """
     name_dims = private(f"{_EXPORTER}._dynamic_shapes", "convert_str_to_export_dim")
     shapes, _ = name_dims(dynamic_shapes)
@@ -117,8 +122,9 @@ def stock_capture(
     flagged = private(f"{_EXPORTER}._flags", "set_onnx_exporting_flag")
     errors = []
     for strategy in private(f"{_EXPORTER}._capture_strategies", "CAPTURE_STRATEGIES"):
-        is_plain = mode is None or "NonStrict" not in strategy.__name__
-        with shapes_for_every_size(bool(shapes)), contextlib.nullcontext() if is_plain else mode:
+        with shapes_for_every_size(bool(shapes)), contextlib.ExitStack() as stack:
+            for context in contexts if "NonStrict" in strategy.__name__ else ():
+                stack.enter_context(context)
             result = flagged(strategy(verbose=verbose))(model, args, kwargs, dynamic_shapes=shapes)
         if result.success:
             return result.exported_program

@@ -1,19 +1,30 @@
 """The private parts of an ExportedProgram."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.export import ExportedProgram
 
 from .fake_kernels import keeping_sizes_dynamic
 from .fakes import mode_in
 from .lookup import private
 
+_ITEM = re.compile(r"L\['(\w+)'\]\[(\d+)\]")
+
 
 def copy_guards(source: ExportedProgram, destination: ExportedProgram) -> None:
     """Keeps the input checks of a loaded program, which its shape environment no longer has."""
     destination._guards_code = list(source._guards_code)
+    if torch.__version__ < "2.10":  # It cannot run a check on an argument that `*args` collects.
+        names = getattr(source.module_call_graph[0].signature, "forward_arg_names", None) or ()
+
+        def named(found: re.Match[str]) -> str:
+            return f"L['{name}']" if (name := f"{found[1]}_{found[2]}") in names else found[0]
+
+        destination._guards_code = [_ITEM.sub(named, code) for code in source._guards_code]
 
 
 def _fake_mode(program: ExportedProgram) -> Any:

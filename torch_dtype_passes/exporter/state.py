@@ -95,10 +95,13 @@ def expose_state(graph: ir.Graph, states: Sequence[CarriedState]) -> None:
 
 
 @contextlib.contextmanager
-def recording_assigned_buffers(model: torch.nn.Module) -> Iterator[set[str]]:
-    """Yields their names. A capture drops ``self.steps = self.steps + 1`` in a submodule.
+def recording_assigned_buffers(
+    model: torch.nn.Module,
+) -> Iterator[tuple[set[str], contextlib.AbstractContextManager[None]]]:
+    """Yields their names, and a context for the capture that is not strict.
 
-    So each such assignment becomes a write to the old tensor, once the model has returned.
+    A capture drops ``self.steps = self.steps + 1`` in a submodule. In that context, each such
+    assignment becomes a write to the old tensor, once the model has returned.
     """
     paths, names = {id(module): path for path, module in model.named_modules()}, set()
     replaced: dict[tuple[torch.nn.Module, str], Any] = {}
@@ -123,8 +126,13 @@ def recording_assigned_buffers(model: torch.nn.Module) -> Iterator[set[str]]:
         replaced.clear()
         return result
 
-    with register_module_buffer_registration_hook(note), model.register_forward_hook(write):
-        yield names
+    @contextlib.contextmanager
+    def writing_back() -> Iterator[None]:
+        with model.register_forward_hook(write):  # It breaks the strict capture of torch 2.9.
+            yield
+
+    with register_module_buffer_registration_hook(note):
+        yield names, writing_back()
 
 
 def require_recorded_updates(program: ExportedProgram, assigned: Collection[str]) -> None:

@@ -85,10 +85,10 @@ def _captured(
     with (
         original_methods(),
         noting_size_assumptions(bool(shapes)) as noted,
-        recording_assigned_buffers(module) as assigned,
+        recording_assigned_buffers(module) as (assigned, writing_back),
     ):
-        mode = _PoolingToDynamicSizes() if shapes else None
-        program = onnx_exporter.stock_capture(module, args, kwargs, shapes, verbose, mode)
+        contexts = [writing_back, _PoolingToDynamicSizes()] if shapes else [writing_back]
+        program = onnx_exporter.stock_capture(module, args, kwargs, shapes, verbose, contexts)
     require_recorded_updates(program, assigned)
 
     if axes := Axes(program):

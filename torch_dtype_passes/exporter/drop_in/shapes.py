@@ -94,9 +94,9 @@ def _sliced(count: int, dim: int, call: Any) -> list[Tensor]:
     x, sizes = call["self"], call.get("split_sizes", call.get("split_size"))
     if sizes is None:
         sizes = (x.shape[dim] + call["chunks"] - 1) // call["chunks"]
-    ends = itertools.accumulate(
-        sizes if isinstance(sizes, list | tuple) else [sizes] * count, initial=0
-    )
+    ends = [0, *itertools.accumulate(sizes if isinstance(sizes, list | tuple) else [sizes] * count)]
+    if count == call.get("chunks"):  # torch 2.9 would assume that the last chunk is a full one.
+        ends[-1] = x.shape[dim]
     return [aten.slice(x, dim, *bounds) for bounds in itertools.pairwise(ends)]
 
 
