@@ -9,10 +9,10 @@ PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --upgrade $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[cpu,dev,tensorrt]"
+	$(BIN)/pip install --quiet --no-compile --upgrade $(TORCH)
+	$(BIN)/pip install --quiet --no-compile --editable ".[cpu,dev,tensorrt]"
 	@# A real backend for the tests of `runner=`. Its one other dependency is its telemetry.
-	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/pip install --quiet --no-compile --no-deps openvino
 	touch $@
 
 demo: $(VENV)/.ready
@@ -33,7 +33,7 @@ test: $(VENV)/.ready
 		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1 LP_NUM_THREADS=1 > $@
 
 $(VENV)/.webgpu: $(VENV)/.ready
-	$(BIN)/pip install --quiet --editable ".[webgpu]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[webgpu]"
 	touch $@
 
 test-webgpu: $(VENV)/.webgpu .vulkan/env

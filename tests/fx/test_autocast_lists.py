@@ -211,6 +211,7 @@ if OLDEST_TORCH:  # Its fake tensors lack two more, and ask the driver about the
     ("device", "name"),
     [(d, name) for d in ("cpu", "cuda") for name in listed(d) if name not in OUT_OF_REACH[d]],
 )
+@pytest.mark.sweep
 def test_an_op_on_the_list(device, name):
     function, *args = CALLS.get(name) or (lambda call, args: (call, *args))(*sampled(name))
     # The first operand is half and the others float32, so each kind of list has something to cast.
