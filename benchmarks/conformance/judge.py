@@ -96,15 +96,10 @@ def _conditioning(call, precise):
     Attention, say, is that sensitive to its scores, which the contract keeps in half.
     """
     spread = [torch.full_like(value, call.noise, dtype=torch.float64) for value in precise]
-    if call.name.startswith(
-        "fft."
-    ):  # Where eager has 0, one rounding of the largest value is left.
-        for most, value in zip(spread, precise, strict=True):
-            most += (
-                torch.finfo(value.dtype).eps * value.abs().nan_to_num(0, 0, 0).max()
-                if value.numel()
-                else 0
-            )
+    # Where an FFT has 0 in eager, one rounding of its largest value is left.
+    for most, value in zip(spread, precise, strict=True) if call.name.startswith("fft.") else ():
+        if value.numel() and (value.is_floating_point() or value.is_complex()):
+            most += torch.finfo(value.dtype).eps * value.abs().nan_to_num(0, 0, 0).max()
     floats = [tensor.dtype for tensor in call.tensors if tensor.dtype in (*HALVES, torch.float32)]
     floats += call.autocast[1:] if call.autocast else ()
     if not floats or not call.is_composite:
