@@ -15,7 +15,8 @@ class FuseGelu(ir.passes.InPlacePass):
         modified = False
         for gelu in patterns_to_fuse(model, gelu_at) if opset_of(model) >= GELU_OPSET else ():
             if _fits_the_op(gelu):
-                op = Builder(last := gelu.nodes[-1], gelu.x.dtype)
+                last = gelu.nodes[-1]
+                op = Builder(last, gelu.x.dtype)
                 replace_pattern(last, op("Gelu", gelu.x, approximate=gelu.approximate), "model")
                 modified = True
         return ir.passes.PassResult(model, modified)

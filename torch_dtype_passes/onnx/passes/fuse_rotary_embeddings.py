@@ -21,7 +21,8 @@ class FuseRotaryEmbeddings(ir.passes.InPlacePass):
         modified = False
         for rotary in patterns_to_fuse(model, rotary_at) if opset_of(model) >= 23 else ():
             if _fits_the_op(rotary):
-                op = Builder(last := rotary.nodes[-1], rotary.x.dtype)
+                last = rotary.nodes[-1]
+                op = Builder(last, rotary.x.dtype)
                 tables = (_table(op, angles, rotary.x) for angles in (rotary.cos, rotary.sin))
                 replace_pattern(last, op("RotaryEmbedding", rotary.x, *tables), "model")
                 modified = True

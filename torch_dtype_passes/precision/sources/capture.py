@@ -23,7 +23,8 @@ from .dynamic_axes import AxisNames, axes_that_differ, example_for, names_in
 from .size_checks import taking_all_steps
 
 Samples = Iterator[tuple[str, Any]]
-_FIXES_A_SIZE = re.compile("specialized|inferred a static shape")  # In the words of torch.export.
+# How torch.export says that the code fixed a dynamic size.
+_FIXES_A_SIZE = re.compile("specialized (it to be|due to)|inferred a static shape")
 
 
 @dataclass(frozen=True)
