@@ -7,7 +7,6 @@ import pytest
 import torch
 from helpers import (
     CPU,
-    OLDEST_TORCH,
     WEBGPU,
     casts,
     on_onnxruntime,
@@ -307,11 +306,6 @@ def test_large_weights_are_converted_as_they_are_written(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.xfail(
-    OLDEST_TORCH,
-    raises=torch.onnx.OnnxExporterError,
-    reason="The exporter of torch 2.9 fails.",
-)
 def test_a_transformer_without_metadata(tmp_path):
     _, *errors, share = stripped_models.lowered("llama", tmp_path)
     assert max(errors) < 3e-3 and float(share[:-1]) > 99
