@@ -13,6 +13,7 @@ from torch_dtype_passes.runtime.strict_runner import StrictRunner
 
 from .lowered_files import without_metadata
 from .measures import quiet, relative_error, show, stock_export
+from .models import FirstOutput
 from .published_files import first_output
 
 TEXT = """bert roberta distilbert albert electra deberta-v2 mpnet modernbert gpt2 gpt_neox gptj opt
@@ -23,15 +24,6 @@ SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 OPTIONAL_SIZES = {"intermediate_size": 128, "vocab_size": 200, "num_key_value_heads": 2}
 OPTIONAL_SIZES |= {"head_dim": 16, "rotary_dim": 8, "image_size": 32, "patch_size": 8}
 OPTIONAL_SIZES |= {"word_embed_proj_dim": 64, "pad_token_id": 0, "use_cache": False}
-
-
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, x, mask=None):
-        return self.model(**dict(zip(self.names, (x, mask), strict=False)))[0]
 
 
 def inputs_of(name, batch, length):
@@ -49,12 +41,13 @@ def small_model(name):
     example = inputs_of(name, 2, 12)
     axes = dict.fromkeys(range(1 if name in IMAGES else 2), torch.export.Dim.DYNAMIC)
     options = {"dynamic_shapes": (axes,) * len(example)}
-    return FirstOutput(model, list(example)).eval(), (*example.values(),), options
+    return FirstOutput(model).eval(), (*example.values(),), options
 
 
 def saved(name, path):
     model, args, options = small_model(name)
-    return without_metadata(stock_export(model, args, input_names=model.names, **options), path)
+    names = ["pixel_values"] if name in IMAGES else ["input_ids", "attention_mask"]
+    return without_metadata(stock_export(model, args, input_names=names, **options), path)
 
 
 def lowered(name, folder):

@@ -1,4 +1,8 @@
-"""The library's exceptions."""
+"""The library's exceptions and warnings."""
+
+import inspect
+import traceback
+import warnings
 
 from .origin import Origin
 
@@ -17,3 +21,17 @@ class DtypeError(RuntimeError):
 
 class InputError(ValueError):
     """An argument or a file is wrong. Any other ValueError from the library is a bug in it."""
+
+
+class DtypeWarning(UserWarning):
+    """The result is usable, but may not be what the user meant."""
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called the library, however deep in it this is."""
+    modules = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    ours = (depth for depth, name in enumerate(modules, 1) if name.startswith(f"{__package__}."))
+    warnings.warn(message, DtypeWarning, stacklevel=max(ours) + 1)

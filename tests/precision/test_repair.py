@@ -9,6 +9,7 @@ from torch import nn
 
 import torch_dtype_passes as tdp
 from benchmarks.measures import strict_error
+from torch_dtype_passes.errors import DtypeWarning
 
 HALF = torch.float16
 
@@ -40,8 +41,9 @@ def test_a_half_model_that_overflows_comes_back_right(build):
 
 def test_even_if_nothing_can_be_half():
     model, x = Function(lambda x: (x + 900) - 900), randn(8)
-    with pytest.warns(UserWarning, match="runs nothing in float16"):
+    with pytest.warns(UserWarning, match="runs nothing in float16") as caught:
         repaired = tdp.lower_precision(model, HALF, [x], 1e-3)
+    assert caught.pop(DtypeWarning).filename == __file__
     torch.testing.assert_close(repaired.module()(x), x, atol=1e-4, rtol=0)
 
 

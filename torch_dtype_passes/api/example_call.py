@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.onnx import ONNXProgram
 
 from ..compat import onnx_exporter
 from ..compat.trees import tree_leaves
+from ..errors import warn
 from ..exporter.call_record import CallRecord, readable_names
 from ..fx.nodes import named_arguments, user_inputs
 
@@ -63,11 +63,10 @@ class ExampleCall:
         own = [keywords.get(str(v.name), str(v.name)) for v in program.model.graph.inputs]
         inputs = _paired(own, self.input_names or (), keywords.values())
         if swapped := [n for n, old in zip(inputs, own, strict=False) if n != old and n in own]:
-            warnings.warn(
+            warn(
                 f"input_names gives {swapped} to other inputs than the model's arguments of those "
                 f"names, because it goes by position among {own}. Put the names in that order, or "
-                "pass these inputs as kwargs.",
-                stacklevel=3,
+                "pass these inputs as kwargs."
             )
         shapes, called = self.shapes, captured.module_call_graph[0].signature
         order = (called and called.forward_arg_names) or ()

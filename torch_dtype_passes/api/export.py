@@ -1,7 +1,6 @@
 """`export` and `legalize`: the stock exporter's steps, with our passes between them."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..atomic import require_writable
 from ..backend_names import DEFAULT_TARGET
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..exporter.capture.adapters import as_module, for_caches, has_plain_caches, with_plain_caches
 from ..exporter.capture.program import capture
 from ..exporter.exporter import Exporter
@@ -195,4 +194,4 @@ def _check_arguments(model: Any, dynamo: bool, options: Mapping[str, Any]) -> No
             f"export takes an nn.Module or an ExportedProgram, not {type(model).__name__}."
         )
     if isinstance(model, torch.nn.Module) and model.training:
-        warnings.warn("Exporting a model in training mode. Call model.eval() first.", stacklevel=3)
+        warn("Exporting a model in training mode. Call model.eval() first.")

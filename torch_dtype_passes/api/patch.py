@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -13,6 +12,7 @@ from torch.export import ExportedProgram
 
 from ..compat.onnx_exporter import dynamo_entry_point
 from ..compat.operators import OpOverload
+from ..errors import warn
 from ..fx.passes.promote import Policy
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
@@ -78,10 +78,9 @@ def _redirected(stock: Callable[..., Any]) -> Callable[..., Any]:
             return stock(model, *args, **kwargs)
         if kwargs.get("dynamo", True) or isinstance(model, ExportedProgram):
             return export(model, *args, **{**options, **kwargs, "dynamo": True})
-        warnings.warn(
+        warn(
             "This torch.onnx.export call has dynamo=False, so it goes to the stock exporter and "
-            "torch_dtype_passes is not applied. Make its caller pass dynamo=True.",
-            stacklevel=2,
+            "torch_dtype_passes is not applied. Make its caller pass dynamo=True."
         )
         return stock(model, *args, **kwargs)
 

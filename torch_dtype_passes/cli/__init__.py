@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from tempfile import gettempdir
 
-from ..errors import DtypeError, InputError
+from ..errors import DtypeError, DtypeWarning, InputError
 from .arguments import build_parser, error_as_json
 
 BAD_INPUT, BUG = 2, 3
@@ -59,7 +59,7 @@ def _silence_torch() -> None:
         if name.partition(".")[0] in ("torch", "onnxscript", "onnx_ir"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("default", module="torch_dtype_passes", category=UserWarning)
+    warnings.filterwarnings("default", category=DtypeWarning)
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
 
 

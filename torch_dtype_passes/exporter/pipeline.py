@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
 from ..compat.fakes import is_fake
+from ..errors import warn
 from ..formats.keys import TARGET_KEY
 from ..onnx.files.normalize import infer_shapes, store_constants_as_the_opset_can
 from ..onnx.files.weights import load_weights_that_fit
@@ -109,10 +109,9 @@ def finish_translation(
     """Takes a freshly translated model to its final form, in place."""
     run_pipeline(opset_passes(opset), model)
     if opset_of(model) != opset:
-        warnings.warn(
+        warn(
             f"The graph could not be converted to opset {opset}, and has opset {opset_of(model)}. "
-            "Pass opset_version=18 or newer, and use a runtime that has it.",
-            stacklevel=5,
+            "Pass opset_version=18 or newer, and use a runtime that has it."
         )
     backend = backend_for(target, opset_of(model))
     passes = [

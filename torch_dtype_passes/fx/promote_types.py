@@ -1,6 +1,5 @@
 """`PromoteTypes`: promotion as a pass that any FX pass manager can run."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from ..compat.dynamo import as_aten_graph, is_dynamo_graph
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
-from ..errors import DtypeError
+from ..errors import DtypeError, warn
 from ..rules.opmath import Opmath
 from ..rules.rule import Rule
 from .autocast import note_current_state
@@ -66,7 +65,7 @@ class PromoteTypes(PassBase):
             draft.compile()
         policy.selection.warn_about_unmatched()
         if problem := autocast_again(draft.root):  # A compile backend cannot leave its autocast.
-            warnings.warn(problem, stacklevel=2)
+            warn(problem)
         return PassResult(draft.root if modified else graph_module, modified)
 
 

@@ -1,12 +1,12 @@
 """One lowering in progress: it measures, rescales, tries plans and returns the result."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from ..errors import warn
 from ..formats.lowering_record import LoweringRecord, Scale
 from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from ..metrics.error import as_real, worst_error
@@ -67,7 +67,7 @@ class Engine:
     def pinned(self) -> dict[OpId, str]:
         """Returns the ops that ``keep_float32`` selects."""
         selected = list(filter(self.source.is_pinned, self.source.candidates))
-        self.options.pins.warn_about_unmatched(stacklevel=5)
+        self.options.pins.warn_about_unmatched()
         return dict.fromkeys(selected, "keep_float32 selects it")
 
     def rescale(self, scales: Collection[PlannedScale]) -> bool:
@@ -107,8 +107,8 @@ class Engine:
         floors = dict.fromkeys(analysis.applying_masks, analysis.facts.mask_floor)
         lowered = self.source.apply(plan, weights, floors)
         self.options.progress.step("Checking the ONNX graph")
-        check = FinalCheck(lowered.graph, self.source, self.calibration, self.options)
-        return Attempt(plan, lowered, check, check.error(is_searched))
+        check = FinalCheck(lowered.graph, self.source, self.calibration, self.options, is_searched)
+        return Attempt(plan, lowered, check, check.error())
 
     def finish(self, attempt: Attempt, **of_the_search: Any) -> Any:
         """Returns the attempt's program or model, with the record of what was reached."""
@@ -143,10 +143,9 @@ class Engine:
         record = self._with_gains(record, attempt)
         self.source.finish(lowered, record, self.analysis.measurements.shapes)
         if plan.float32.keys() >= set(self.source.candidates) and not plan.half_weights:
-            warnings.warn(
+            warn(
                 f"lower_precision runs nothing in {dtype_name(options.half)}. "
-                "explain(program).kept_float32 says why.",
-                stacklevel=5,
+                "explain(program).kept_float32 says why."
             )
         return lowered.result
 

@@ -1,7 +1,9 @@
 """Runs a lowered graph with true half rounding, and on the runner."""
 
 import functools
+import itertools
 import statistics
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -28,10 +30,15 @@ class FinalCheck:
     """Compares a lowered ONNX graph with the right answers of its source."""
 
     def __init__(
-        self, model: ir.Model, source: Source, calibration: Calibration, options: Options
+        self,
+        model: ir.Model,
+        source: Source,
+        calibration: Calibration,
+        options: Options,
+        is_searched: bool,
     ) -> None:
         self.model, self._source = model, source
-        self._calibration, self._options = calibration, options
+        self._calibration, self._options, self._is_searched = calibration, options, is_searched
         backend = backend_for(options.target, opset_of(model))
         self._checker = Checker(
             model, None, backend, options.tolerance, options.metric, is_lowered=True
@@ -40,11 +47,11 @@ class FinalCheck:
         self._needs_baseline = source.has_eager and (chooses or source.states > 0)
         self.runner_error: float | None = None
 
-    def error(self, is_searched: bool) -> float:
+    def error(self) -> float:
         """Returns the worst on the samples. Raises if the graph cannot be run, or not compared."""
         run_file, tolerance = self._options.runner, self._options.tolerance
         try:
-            error = self._simulated(is_searched)
+            error = self._simulated()
         except (DtypeError, ImportError):
             if run_file is None:
                 raise
@@ -63,22 +70,13 @@ class FinalCheck:
                 ) from failure
         return max(error, self.runner_error)
 
-    def _simulated(self, is_searched: bool) -> float:
-        """Returns the worst draw of the noise, or what another may reach if that is too much.
-
-        Where a few channels decide the error, a search ends on a lucky draw, and the real backend
-        is one more draw. So a plan that a search made needs that margin.
-        """
-        errors, tolerance = [self._worst(self._checker)], self._options.tolerance
-        if not self._checker.runner.has_noise:
-            return errors[0]
-        while max(errors) <= tolerance and not _is_well_within(errors, tolerance):
-            if len(errors) == (_DRAWS_AFTER_A_SEARCH if is_searched else _DRAWS):
-                bound = _above_mean(errors, _DEVIATIONS) if is_searched else 0.0
-                return bound if bound > tolerance else max(errors)
-            again = functools.partial(self._checker.runner, draw=len(errors))
-            errors.append(self._worst(replace(self._checker, only_runner=again)))
-        return max(errors)
+    def _simulated(self) -> float:
+        checker = self._checker
+        if not checker.runner.has_noise:
+            return self._worst(checker)
+        runners = (functools.partial(checker.runner, draw=draw) for draw in itertools.count())
+        draws = (self._worst(replace(checker, only_runner=runner)) for runner in runners)
+        return error_over_draws(draws, self._options.tolerance, self._is_searched)
 
     def _worst(self, checker: Checker) -> float:
         return self._calibration.worst(functools.partial(self._error_on, checker))
@@ -111,12 +109,19 @@ class FinalCheck:
         return max(output.error for output in judged)
 
 
-def _is_well_within(errors: list[float], tolerance: float) -> bool:
-    """Whether more draws would be wasted. A few say little of the spread, so the margin is wide."""
-    if len(errors) < _DRAWS:
-        return len(errors) == 2 and max(errors) <= tolerance / 3
-    return _above_mean(errors, 3 * _DEVIATIONS) <= tolerance
+def error_over_draws(draws: Iterable[float], tolerance: float, is_searched: bool) -> float:
+    """Returns the worst draw of the noise, or what another may reach if that is too much.
 
-
-def _above_mean(errors: list[float], deviations: float) -> float:
-    return statistics.mean(errors) + deviations * statistics.stdev(errors)
+    Where a few channels decide the error, a search ends on a lucky draw, and the real backend
+    is one more draw. So a plan that a search made needs that margin.
+    """
+    errors = []
+    for error in itertools.islice(draws, _DRAWS_AFTER_A_SEARCH if is_searched else _DRAWS):
+        if not error <= tolerance:
+            return error
+        errors.append(error)
+        # A few draws can agree by chance, so only their size can make more of them needless.
+        if len(errors) > 1 and max(errors) <= tolerance / (3 if len(errors) == 2 else 2):
+            return max(errors)
+    bound = statistics.mean(errors) + _DEVIATIONS * statistics.stdev(errors)
+    return bound if is_searched and bound > tolerance else max(errors)

@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..backend_names import DEFAULT_TARGET, target_of_runner
 from ..comparison.file import ModelReference
 from ..compat.operators import OpOverload
 from ..compat.tracing_lock import graph_work
-from ..errors import InputError
+from ..errors import InputError, warn
 from ..exporter.capture.adapters import as_module
 from ..exporter.exporter import Exporter
 from ..formats.plan import PrecisionPlan
@@ -224,9 +223,9 @@ def _open_file(
         form = float32_form(core := parts.core)
         (what, first), given = _at_least_one(given)
         if options.has_random_inputs:
-            warnings.warn(RANDOM_INPUTS, stacklevel=3)
+            warn(RANDOM_INPUTS)
         if clamped := clamped_weights(core):
-            warnings.warn(f"{describe_clamping(clamped)}. {_LOST}", stacklevel=3)
+            warn(f"{describe_clamping(clamped)}. {_LOST}")
         if opset in (None, opset_of(core)) and not options.fuse:
             return FileSource(form, parts, options), given
         original = ModelReference(form)
@@ -297,7 +296,7 @@ def _check_arguments(
     if not isinstance(model, torch.nn.Module) and dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for a module. A program has its shapes: leave it out.")
     if isinstance(model, torch.nn.Module) and model.training:
-        warnings.warn("Lowering a model in training mode. Call model.eval() first.", stacklevel=3)
+        warn("Lowering a model in training mode. Call model.eval() first.")
     if dtype not in HALVES:
         raise InputError(
             f"lower_precision lowers to torch.float16 or torch.bfloat16, not {dtype!r}."

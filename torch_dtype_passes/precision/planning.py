@@ -1,13 +1,12 @@
 """Makes a plan: hazards, scales and the search, until the exported graph meets the tolerance."""
 
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from ..errors import DtypeError
+from ..errors import DtypeError, warn
 from ..formats.plan import OpId, PrecisionPlan
 from ..rules.lattice import dtype_name
 from .engine import Attempt, Engine
@@ -32,7 +31,7 @@ def lower_by_search(engine: Engine, may_rescale: bool) -> Any:
     scales = list(engine.analysis.find_scales())
     would_scale = () if may_rescale else engine.analysis.describe(scales)
     if may_rescale and scales and not engine.rescale(scales):
-        warnings.warn("Rescaling would change the outputs, and is left out.", stacklevel=3)
+        warn("Rescaling would change the outputs, and is left out.")
     planner = _Planner(engine, engine.pinned())
     attempt = planner.without_a_search() or planner.by_search()
     return engine.finish(attempt, would_scale=would_scale, **planner.findings)
@@ -61,6 +60,8 @@ class _Planner:
         )
         self._fixed = analysis.by_group(find_hazards(analysis.facts)) | pinned
         self._search = self._new_search(self._fixed)
+        # A file's right answer is the one that its own float32 sums give.
+        self._sums = list(long_running_sums(analysis.facts)) if engine.source.has_eager else []
         self._latest: tuple[set[Op], Attempt] | None = None
 
     @property
@@ -73,8 +74,7 @@ class _Planner:
         """Most models need no search, and then the check is the only run in half."""
         if self._engine.source.backend.half_sums or self._options.runner is not None:
             return None
-        attempt = self._attempt()
-        return attempt if attempt.error <= self._goal and self._holds_beyond(attempt) else None
+        return self._accepted(self._goal)
 
     def by_search(self) -> Attempt:
         analysis, tolerance = self._engine.analysis, self._options.tolerance
@@ -91,14 +91,18 @@ class _Planner:
                 break
             search.reach(goal := goal / 2)
         while True:
-            if (error := self._attempt().error) <= tolerance:
-                if self._holds_beyond(self._attempt()):
-                    return self._attempt()
-            elif not search.undo_narrowing():
+            error = self._attempt().error
+            if accepted := self._accepted(tolerance):
+                return accepted
+            if not error <= tolerance and not search.undo_narrowing():
                 if not search.widen(0.1):
                     raise _failure(error, self._engine)
                 goal = min(goal, search.error) * max(_AIM * tolerance / error, 0.5)
                 _reach(search, goal, self._engine)
+
+    def _accepted(self, limit: float) -> Attempt | None:
+        attempt = self._attempt()
+        return attempt if attempt.error <= limit and self._holds_beyond(attempt) else None
 
     def _new_search(self, fixed: Mapping[Op, str]) -> Search:
         # Half weights are a gain even if nothing runs in half.
@@ -117,11 +121,9 @@ class _Planner:
     def _plan(self) -> PrecisionPlan:
         engine, source, ids = self._engine, self._engine.source, self._engine.analysis.groups.ids
         kept = {ids[group]: why for group, why in self._search.kept.items()} | self._pins
-        # A file's right answer is the one that its own float32 sums give.
-        sums = long_running_sums(engine.analysis.facts) if source.has_eager else ()
         return engine.plan_of(
             source.with_nodeless_ops(kept),
-            dict.fromkeys(source.ids[op] for op in sums),
+            dict.fromkeys(source.ids[op] for op in self._sums),
             {ids[group] for group in self._half_weights},
         )
 

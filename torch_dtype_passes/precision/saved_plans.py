@@ -1,11 +1,10 @@
 """Lowers by a saved plan: no search, and an error if the plan no longer holds."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import DtypeError, InputError
+from ..errors import DtypeError, InputError, warn
 from ..formats.keys import PROGRAM_KEY
 from ..formats.plan import EVERY_OP, OpId, PlannedScale, PrecisionPlan
 from ..fx.op_ids import tagged_id
@@ -53,7 +52,7 @@ def lower_by_plan(engine: Engine, plan: PrecisionPlan) -> Any:
     attempt = engine.attempt(engine.plan_of(kept, sums, half_weights))
     if attempt.error <= tolerance:
         if large:
-            warnings.warn(f"{large}. {_REMEDY}.", stacklevel=3)
+            warn(f"{large}. {_REMEDY}.")
         return engine.finish(attempt)
     failure = (
         f"The plan no longer holds: the error is {attempt.error:.2g} for a tolerance of "

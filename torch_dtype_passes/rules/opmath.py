@@ -1,7 +1,6 @@
 """The opmath toggle, and matching its selectors against nodes."""
 
 import fnmatch
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..compat.operators import OpOverload, OpOverloadPacket
+from ..errors import warn
 from .schemas import functional_form
 
 
@@ -92,13 +92,12 @@ class Selection:
             self._scopes[path, kind] = bool(matches)
         return self._scopes[path, kind]
 
-    def warn_about_unmatched(self, stacklevel: int = 3) -> None:
+    def warn_about_unmatched(self) -> None:
         for selector in (*self._opmath.ops, *self._opmath.modules):
             if selector not in self._matched:
-                warnings.warn(
+                warn(
                     f"The Opmath selector {selector!r} matches nothing in this program. Check it "
-                    "against model.named_modules() and the ops in the exported graph.",
-                    stacklevel=stacklevel,
+                    "against model.named_modules() and the ops in the exported graph."
                 )
 
 

@@ -20,6 +20,7 @@ from ..onnx.legalization.backend import Backend
 from ..onnx.passes.legalize import Legalize
 from ..targets.rounding.steps import FROM_SOFTMAX, is_softmax_result
 from .interpreter import is_float32
+from .rounding import rounded
 from .single_nodes import Run
 from .strict_runner import StrictRunner
 
@@ -56,12 +57,7 @@ class HalfNodes:
         return [(x.float() if x.dtype == self._half else x).numpy() for x in results]
 
     def rounded(self, array: Any) -> Any:
-        if not is_float32(array):
-            return array
-        # numpy asks for huge pages, which halves the time for attention's scores.
-        result = np.empty(array.shape, np.float32)
-        torch.from_numpy(result).copy_(tensor_view(array).to(self._half))
-        return result
+        return rounded(tensor_view(array), self._half).numpy() if is_float32(array) else array
 
     def _open(
         self, node: ir.Node, halves: Collection[int], operands: Sequence[Any]

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import onnx
 import safetensors.torch
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, warn
 
 _LOADERS: Mapping[str, Callable[[Path], Any]] = {
     ".npz": lambda path: dict(np.load(path, allow_pickle=False).items()),
@@ -68,7 +67,7 @@ def for_inputs(arrays: Mapping[str, Any], names: Sequence[str], what: str) -> di
             "under each of those names."
         )
     if others := [name for name in arrays if name not in names]:
-        warnings.warn(f"The model does not take {others}, which is left out.", stacklevel=2)
+        warn(f"The model does not take {others}, which is left out.")
     return {name: arrays[name] for name in names}
 
 

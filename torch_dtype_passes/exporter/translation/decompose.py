@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 
 from ...compat import onnx_exporter
 from ...compat.operators import ASSERTIONS, OpOverload, is_composite
+from ...compat.programs import run_decompositions
 from ...compat.single_calls import NeedsWholeProgram
 from ...fx.grad_regions import dissolve_grad_regions
 from ...fx.nodes import SYMBOLIC, all_nodes, mutates, op_of
@@ -33,7 +34,7 @@ def decomposed(
         return without_retrace(program, table, whole, keeps_names)
     except NeedsWholeProgram as reason:
         _logger.debug("Retracing the program, because %s.", reason)
-    return onnx_exporter.retrace(program, table)
+    return run_decompositions(program, table)
 
 
 def without_retrace(

@@ -1,8 +1,8 @@
 """Where a rounding decides how long an output is, any error can change that length."""
 
-import warnings
 from collections.abc import Iterator
 
+from ...errors import warn
 from ..view.kinds import Kind
 from ..view.ops import Op, reachable
 from . import hazard
@@ -20,11 +20,10 @@ def sources_of_a_length(facts: Facts) -> Iterator[tuple[Op, str]]:
             for op in sources:
                 yield op, f"{step.origin.op} makes an output's length of it"
         else:
-            warnings.warn(
+            warn(
                 f"{step.origin} decides the length of an output, and most of the model feeds it. "
                 f"In {facts.name} that length can differ from float32's on other inputs. If it "
-                "must not, select what feeds it in keep_float32=.",
-                stacklevel=5,
+                "must not, select what feeds it in keep_float32=."
             )
 
 
