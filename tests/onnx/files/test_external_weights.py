@@ -82,3 +82,25 @@ def test_large_weights_inside_branches(tmp_path):
     assert shell("legalize", path, "-o", tmp_path / "out.onnx").returncode == 0
     (got,) = on_onnxruntime(tmp_path / "out.onnx", c=np.array(False), x=X)
     np.testing.assert_array_equal(got, 2 * X)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_runner_gets_a_file_with_data_of_its_own(tmp_path, is_constant):
+    model = parse_graph("g (float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }", w=WEIGHT * 1e5)
+    if is_constant:
+        constant = onnx.helper.make_node("Constant", [], ["w"], value=model.graph.initializer.pop())
+        model.graph.node.insert(0, constant)
+    onnx.save(
+        model, path := tmp_path / "m.onnx", save_as_external_data=True, convert_attribute=True
+    )
+
+    def runner(path, feeds):
+        return on_onnxruntime(path, **feeds)
+
+    with pytest.warns(UserWarning, match="runs nothing"):
+        lowered = tdp.lower_precision(path, torch.float16, [{"x": X}], runner=runner)
+    record = tdp.explain(lowered).lowering
+    assert record.runner_error == 0 and record.seconds_before > 0
+    assert tdp.verify(path, ir.load(path), samples=[{"x": X}], runner=runner).ok
+    (result,) = tdp.Session(ir.load(path), runner=runner).run(None, {"x": X})
+    np.testing.assert_array_equal(result, 2e5 * X)

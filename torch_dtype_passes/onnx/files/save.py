@@ -15,7 +15,7 @@ from ...formats.keys import ELEMENTS_KEY
 from ..graph.contrib import is_in_onnx
 from ..graph.nodes import is_op, opset_of
 from .maps import hides_maps, restore_maps
-from .weights import external_tensors, load_all_weights, load_weights_from
+from .weights import external_tensors, load_all_weights, load_constants, load_weights_from
 
 
 class AtomicProgram(ONNXProgram):
@@ -58,6 +58,9 @@ class AtomicProgram(ONNXProgram):
             load_all_weights(model)
             onnx.save(restore_maps(ir.to_proto(model)), destination)
             return
+        # Otherwise the new file would point at its source's data, by a path that leads nowhere.
+        load_constants(model)
+        external_data = external_data or bool(external_tensors(model))
         with staged(destination) as path:
             ONNXProgram(model, None).save(path, external_data=external_data)
             _require_whole_data(path, destination)

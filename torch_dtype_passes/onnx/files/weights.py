@@ -123,6 +123,10 @@ def load_weights_that_fit(model: ir.Model) -> None:
     _change_tensors(model, _loader(math.inf if fits else LARGEST_SMALL_WEIGHT), _loader(math.inf))
 
 
+def load_constants(model: ir.Model) -> None:
+    _change_tensors(model, lambda weight: weight, _loader(math.inf))
+
+
 def load_all_weights(model: ir.Model) -> None:
     _change_tensors(model, _loader(math.inf), _loader(math.inf))
 
