@@ -35,6 +35,17 @@ def test_by_name_in_python_and_in_the_shell(name, tmp_path):
     assert result.returncode == 0 and "metric" in result.stdout
 
 
+def test_a_tolerance_in_one_metric_is_not_taken_for_another():
+    model, x = torch.nn.Linear(8, 8).eval(), torch.randn(6, 8)
+    lowered = tdp.lower_precision(model, torch.float16, [x], 0.25, metric="top1")
+    program, plan = tdp.export(lowered), tdp.explain(lowered).plan
+    assert tdp.verify(model, program, x, metric="top1").outputs[-1].limit == 0.25
+    verdict = tdp.verify(model, program, x, metric="cosine")
+    assert verdict.ok and verdict.outputs[-1].limit < 1e-2
+    with pytest.raises(ValueError, match="tolerance is in top1"):
+        tdp.lower_precision(model, torch.float16, [x], metric="cosine", plan=plan)
+
+
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(ValueError, match="'cosine', 'psnr', 'top1'"):
         tdp.lower_precision(torch.nn.Tanh().eval(), torch.float16, [torch.ones(2)], metric="ssim")

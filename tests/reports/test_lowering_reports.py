@@ -62,9 +62,10 @@ def test_a_table_fits_a_narrow_terminal_and_stays_whole_in_a_pipe(monkeypatch):
     assert str(report).count(source.strip()) == str(report).count(module) == 2
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "80")
-    *_, heading, first, second = str(report).splitlines()
-    assert heading == module and len(first) == len(second) == 80
-    assert first.startswith("  safety | a ") and "model.py:3" in first and first.endswith("...")
+    *_, heading, place, first, second = lines = str(report).splitlines()
+    assert heading == module and max(map(len, lines)) <= 80
+    assert place.startswith("at model.py:3: x = f(x);") and place.endswith("...")
+    assert first.startswith("  safety | a ") and second.startswith("  safety | b ")
 
 
 def test_modules_that_are_kept_for_their_values_show_the_range_of_those():

@@ -1,6 +1,7 @@
 """The command line. It imports torch only once the arguments are parsed."""
 
 import errno
+import functools
 import logging
 import sys
 import traceback
@@ -60,7 +61,9 @@ def _silence_torch() -> None:
             logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", category=DtypeWarning)
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    # Python forgets what it has shown whenever torch changes a filter.
+    show_once = functools.cache(lambda text: print(f"warning: {text}", file=sys.stderr))
+    warnings.showwarning = lambda message, *_, **__: show_once(str(message))
 
 
 def _one_line(error: Exception) -> str:

@@ -51,6 +51,16 @@ def as_metric(metric: Metric | str | None) -> Metric | None:
     return METRICS[metric] if isinstance(metric, str) else metric
 
 
+def name_of_metric(metric: Metric | None) -> str | None:
+    return metric and getattr(metric, "__name__", type(metric).__name__)
+
+
+def is_same_measure(recorded: str | None, metric: Metric | None) -> bool:
+    """Whether a tolerance in the metric of that name applies. A user may rename their own."""
+    names = {recorded, name_of_metric(metric)}
+    return len(names) == 1 or names.isdisjoint([None, *METRICS])
+
+
 def _floats(got: Any, want: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     sides = (tree_leaves(tuple(side) if isinstance(side, tuple) else side) for side in (got, want))
     for ours, theirs in zip(*sides, strict=True):

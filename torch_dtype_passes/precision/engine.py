@@ -10,6 +10,7 @@ from ..errors import warn
 from ..formats.lowering_record import LoweringRecord, Scale
 from ..formats.plan import OpId, PlannedScale, PrecisionPlan
 from ..metrics.error import as_real, worst_error
+from ..metrics.named import name_of_metric
 from ..onnx.graph.weight_sizes import quantized_bytes, weight_bytes
 from ..rules.lattice import dtype_name
 from ..runtime.feeds import checked_feeds, fed_inputs
@@ -90,7 +91,7 @@ class Engine:
             dtype_name(options.half),
             self._fingerprint,
             options.tolerance,
-            options.metric and getattr(options.metric, "__name__", type(options.metric).__name__),
+            name_of_metric(options.metric),
             options.lower_io,
             {op: kept[op] for op in candidates if op in kept},
             self._scales,

@@ -22,7 +22,7 @@ from ..fusion.fuse import fused, require_fusing_target
 from ..fx.nodes import all_nodes, dtype_of, require_distinct_inputs
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
-from ..metrics.named import as_metric, cosine
+from ..metrics.named import as_metric, cosine, is_same_measure
 from ..onnx.files.clamped_weights import clamped_weights, describe_clamping
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
@@ -244,7 +244,7 @@ def _tolerance(given: float | None, metric: Metric | None, plan: PrecisionPlan |
     if given is not None or plan is None:
         default = _DEFAULT_TOLERANCE**2 if metric is cosine else _DEFAULT_TOLERANCE
         return default if given is None else float(given)
-    if (plan.metric is None) != (metric is None):
+    if not is_same_measure(plan.metric, metric):
         raise InputError(
             f"The plan's tolerance is in {plan.metric or 'the default error'}. Give the same "
             "metric=, or a tolerance of your own."

@@ -23,6 +23,7 @@ from rich.text import Text
 from ..atomic import staged
 
 Rows = tuple[list[str], list[list[Any]]]  # The headers of a table, and its rows.
+SOURCE = "source"  # The header of a last column that holds a line of the user's code.
 _NUMBER = re.compile(r"(\d+)")
 
 
@@ -125,17 +126,21 @@ def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str
 
 
 def _fitted(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Where a terminal is too narrow, the first column becomes headings, and a source is cut."""
+    """Where a terminal is too narrow, the cells that say where a row is become headings."""
     width, lines = _width(), _lines(headers, rows)
     if max(map(len, lines)) <= width:
         return lines
-    rest = [f"  {line}" for line in _lines(headers[1:], [row[1:] for row in rows])]
-    if headers[-1] == "source":
-        rest = [line if len(line) <= width else f"{line[: width - 3]}..." for line in rest]
+    inner = slice(1, -1 if headers[-1] == SOURCE else None)
+    rest = [f"  {line}" for line in _lines(headers[inner], [row[inner] for row in rows])]
+    places = ((row[0], *row[inner.stop or len(row) :]) for row in rows)
     lines = [headers[0], *rest[:2]]
-    named = zip((_cell(row[0]) for row in rows), rest[2:], strict=True)
-    for heading, group in itertools.groupby(named, key=lambda pair: pair[0]):
-        lines += [heading, *(line for _, line in group)]
+    for (name, *source), group in itertools.groupby(
+        zip(places, rest[2:], strict=True), key=lambda pair: pair[0]
+    ):
+        cut = (
+            textwrap.shorten(_cell(text), width - 3, placeholder="...") for text in source if text
+        )
+        lines += [_cell(name), *(f"at {text}" for text in cut), *(line for _, line in group)]
     return lines
 
 

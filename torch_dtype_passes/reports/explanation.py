@@ -29,7 +29,7 @@ from ..onnx.passes.check_validity import blaming_invalid_nodes, find_invalid
 from ..onnx.passes.settle_dtypes import SettleDtypes
 from ..origin import Origin
 from ..rules import lattice
-from .base import Report, Rows, fold_layers, render_tables, without_empty_columns, wrapped
+from .base import SOURCE, Report, Rows, fold_layers, render_tables, without_empty_columns, wrapped
 from .charts import lowering_charts
 from .lowering import conclusion, gains, remarks
 
@@ -157,14 +157,14 @@ class Explanation(Report):
         on_cpu = ((c.module, c.op, c.onnx_op, c.dtype, _short(c.source)) for c in self.on_cpu)
         return {
             "Casts": without_empty_columns(
-                ("module", "op", "reason", "from", "to", "times", "bytes", "source"),
+                ("module", "op", "reason", "from", "to", "times", "bytes", SOURCE),
                 [
                     (*key[:5], len(rows), _total(row[-1] for row in rows), key[5])
                     for key, rows in fold_layers(casts, by=-1).items()
                 ],
             ),
             "Left to the CPU": without_empty_columns(
-                ("module", "op", "on the CPU", "dtype", "times", "source"),
+                ("module", "op", "on the CPU", "dtype", "times", SOURCE),
                 [(*key[:4], len(rows), key[4]) for key, rows in fold_layers(on_cpu).items()],
             ),
         }

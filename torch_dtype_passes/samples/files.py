@@ -91,7 +91,7 @@ def _loaded(path: Path) -> Any:
     except Exception as error:  # The loaders share no error type.
         raise InputError(
             f"{path} is not a {path.suffix} file of plain arrays, or is truncated. Save it again, "
-            "with no other objects in it."
+            "with no other objects in it: a tokenizer's output as dict(output)."
         ) from error
 
 

@@ -24,7 +24,7 @@ from ..formats.keys import TARGET_KEY
 from ..fx.interpreter import tensors_in
 from ..fx.passes.drop_error_checks import without_error_checks
 from ..metrics.error import Metric
-from ..metrics.named import as_metric
+from ..metrics.named import as_metric, is_same_measure
 from ..onnx.files.float32_form import float32_form
 from ..onnx.files.load import AnyModel, as_model, is_a_model
 from ..onnx.files.parts import split_into_parts
@@ -138,7 +138,7 @@ def verify(
         casts = explain_model(whole, source)
         recorded = casts.lowering
         is_lowered = recorded is not None or "precision" in casts.by_reason
-        if tolerance is None and recorded and (recorded.metric is None) == (metric is None):
+        if tolerance is None and recorded and is_same_measure(recorded.metric, metric):
             tolerance = recorded.tolerance
         cases: Iterator[Reference]
         if isinstance(model, torch.nn.Module | ExportedProgram):

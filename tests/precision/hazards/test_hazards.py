@@ -369,6 +369,14 @@ def test_the_tolerance_holds_on_other_inputs_with_every_matmul_in_half(build):
     assert tdp.explain(program).lowering.matmul_share == 1
 
 
+@pytest.mark.parametrize(
+    ("layer", "x"), [(nn.Linear(4, 4), X), (nn.Linear(4, 4), X[None]), (nn.Conv1d(4, 4, 1), X.T)]
+)
+def test_a_small_bias_keeps_no_layer_in_float32(layer, x):
+    layer.bias.data.fill_(1e-4)
+    assert kept_by(magnitudes.too_small, layer, x) == " | "
+
+
 def test_a_small_learned_bias_is_no_epsilon():
     layer = nn.Linear(4, 4)
     layer.bias.data.fill_(1e-6)

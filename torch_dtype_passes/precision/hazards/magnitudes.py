@@ -17,6 +17,13 @@ def _values_of(op: Op) -> list[Op]:
     return [op, *(operand for operand in op.inputs if operand not in masks)]
 
 
+def _biases_of_a_product(op: Op) -> list[Op]:
+    if op.kind is Kind.PRODUCT:
+        return [bias for bias in op.given_as(Role.BIAS) if bias.is_stored]
+    follows_one = op.kind is Kind.ADD and any(x.kind is Kind.PRODUCT for x in op.data)
+    return op.weights if follows_one else []
+
+
 @hazard(rank=10)
 def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in facts.view.candidates:
@@ -37,8 +44,7 @@ def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
 def too_small(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in (op for op in facts.view.candidates if op not in facts.rescaled):
         # A product has rounded away more than such a bias adds.
-        adds_a_bias = op.kind is Kind.ADD and any(x.kind is Kind.PRODUCT for x in op.data)
-        values = (value for value in _values_of(op) if not (adds_a_bias and value in op.weights))
+        values = (value for value in _values_of(op) if value not in _biases_of_a_product(op))
         if any(0 < size < facts.lowest * HEADROOM for size in map(facts.largest, values)):
             yield op, f"values are too small for {facts.name}"
 
