@@ -78,6 +78,10 @@ def test_modules_that_are_kept_for_their_values_show_the_range_of_those():
 def test_the_page_plots_what_the_search_tried_and_where_the_error_grows():
     report = tdp.explain(tdp.lower_precision(layers(8), torch.float16, [X], 8e-4))
     record, page = report.lowering, report.to_html()
+    assert report.to_dict()["lowering"].keys() - report.summary()["lowering"].keys() == {
+        "tried",
+        "error_growth",
+    }
     (least, smallest), *_, (most, largest) = record.tried
     assert least < most == 1 and smallest < record.tolerance < largest
     assert [module for module, _ in record.error_growth] == [f"layers.{n}" for n in range(8)]

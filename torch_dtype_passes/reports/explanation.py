@@ -33,6 +33,7 @@ from .base import SOURCE, Report, Rows, fold_layers, render_tables, without_empt
 from .charts import lowering_charts
 from .lowering import conclusion, gains, remarks
 
+_PLOTTED = "tried", "error_growth"
 _SIZE = re.compile(r"(?<=reach )\d[\d.e+]*")
 
 
@@ -198,8 +199,9 @@ class Explanation(Report):
         }
 
     def summary(self) -> dict[str, Any]:
+        record = self.lowering and self.lowering.to_dict()
         return {
-            "lowering": self.lowering and self.lowering.to_dict(),
+            "lowering": record and {key: x for key, x in record.items() if key not in _PLOTTED},
             "casts": len(self),
             "by_reason": self.by_reason,
             "bytes": self.bytes,
