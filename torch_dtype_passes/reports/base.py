@@ -3,7 +3,6 @@
 import abc
 import functools
 import io
-import itertools
 import json
 import math
 import os
@@ -126,21 +125,21 @@ def render_tables(*tables: tuple[Sequence[str], Iterable[Sequence[Any]]]) -> str
 
 
 def _fitted(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Where a terminal is too narrow, the cells that say where a row is become headings."""
+    """Where a terminal is too narrow, the first column and the source become headings."""
     width, lines = _width(), _lines(headers, rows)
     if max(map(len, lines)) <= width:
         return lines
-    inner = slice(1, -1 if headers[-1] == SOURCE else None)
-    rest = [f"  {line}" for line in _lines(headers[inner], [row[inner] for row in rows])]
-    places = ((row[0], *row[inner.stop or len(row) :]) for row in rows)
-    lines = [headers[0], *rest[:2]]
-    for (name, *source), group in itertools.groupby(
-        zip(places, rest[2:], strict=True), key=lambda pair: pair[0]
-    ):
-        cut = (
-            textwrap.shorten(_cell(text), width - 3, placeholder="...") for text in source if text
-        )
-        lines += [_cell(name), *(f"at {text}" for text in cut), *(line for _, line in group)]
+    has_source = headers[-1] == SOURCE
+    inner = slice(1, -1 if has_source else None)
+    header, rule, *rest = _lines(headers[inner], [row[inner] for row in rows])
+    lines, above = [headers[0], f"  {header}", f"  {rule}"], None
+    for row, line in zip(rows, rest, strict=True):
+        heading = [_cell(row[0])]
+        if has_source and row[-1]:
+            heading.append(textwrap.shorten(f"at {_cell(row[-1])}", width, placeholder="..."))
+        if heading != above:
+            lines += (above := heading)
+        lines.append(f"  {line}")
     return lines
 
 
