@@ -18,8 +18,8 @@ def retraced(exported, **options):
 
 def direct(exported, **options):
     """None if it needed the retrace."""
-    retrace = decompose.run_decompositions
-    with mock.patch.object(decompose, "run_decompositions", side_effect=retrace) as spy:
+    retrace = decompose.onnx_exporter.retrace
+    with mock.patch.object(decompose.onnx_exporter, "retrace", side_effect=retrace) as spy:
         program = tdp.export(exported, **options)
     return None if spy.called else program
 

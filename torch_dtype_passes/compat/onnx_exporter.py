@@ -15,6 +15,7 @@ from .fake_kernels import shapes_for_every_size
 from .graph_modules import abbreviating_long_calls
 from .lookup import private
 from .operators import known_op_count
+from .programs import run_decompositions
 from .trees import tree_leaves, tree_map
 
 _EXPORTER = "torch.onnx._internal.exporter"
@@ -163,6 +164,17 @@ def _stock_decompositions(_registered: Any, _known_ops: int) -> dict[Any, Callab
     The arguments tell when it is out of date.
     """
     return dict(private(f"{_EXPORTER}._decomp", "create_onnx_friendly_decomposition_table")(set()))
+
+
+def retrace(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
+    """Runs the whole program on fake tensors, to decompose it and make it functional."""
+    examples = program.example_inputs
+    # With examples, torch 2.9 runs the input checks too, and a guard then loses its source line.
+    if torch.__version__ < "2.10":
+        program._example_inputs = None
+    decomposed = run_decompositions(program, table)
+    program._example_inputs = decomposed._example_inputs = examples
+    return decomposed
 
 
 class _NegativeZero(float):

@@ -11,7 +11,6 @@ from torch.export.graph_signature import InputKind
 
 from ...compat import onnx_exporter
 from ...compat.operators import ASSERTIONS, OpOverload, is_composite
-from ...compat.programs import run_decompositions
 from ...compat.single_calls import NeedsWholeProgram
 from ...fx.grad_regions import dissolve_grad_regions
 from ...fx.nodes import SYMBOLIC, all_nodes, mutates, op_of
@@ -34,7 +33,7 @@ def decomposed(
         return without_retrace(program, table, whole, keeps_names)
     except NeedsWholeProgram as reason:
         _logger.debug("Retracing the program, because %s.", reason)
-    return run_decompositions(program, table)
+    return onnx_exporter.retrace(program, table)
 
 
 def without_retrace(
