@@ -33,9 +33,7 @@ class AtomicProgram(ONNXProgram):
         return restore_maps(ir.to_proto(self.as_stored()))
 
     def as_stored(self) -> ir.Model:
-        """Returns a copy that shares the weights."""
-        model = self.model.clone()
-        return model if self.stores_shapes else _without_shapes(model)
+        return self.model if self.stores_shapes else _without_shapes(self.model.clone())
 
     def save(
         self,
@@ -48,7 +46,7 @@ class AtomicProgram(ONNXProgram):
         is_file = isinstance(destination, str | os.PathLike) and not is_stream(destination)
         if is_file:
             load_weights_from(self.model, [Path(destination), *data_paths(destination)])
-        model = self.as_stored()
+        model = self.model.clone() if self.stores_shapes else self.as_stored()
         graph = model.graph
         if keep_initializers_as_inputs:
             graph.inputs.extend([v for v in graph.initializers.values() if not v.is_graph_input()])

@@ -44,7 +44,8 @@ def too_large(facts: Facts) -> Iterator[tuple[Op, str]]:
 def too_small(facts: Facts) -> Iterator[tuple[Op, str]]:
     for op in (op for op in facts.view.candidates if op not in facts.rescaled):
         # A product has rounded away more than such a bias adds.
-        values = (value for value in _values_of(op) if value not in _biases_of_a_product(op))
+        biases = _biases_of_a_product(op)
+        values = (value for value in _values_of(op) if value not in biases)
         if any(0 < size < facts.lowest * HEADROOM for size in map(facts.largest, values)):
             yield op, f"values are too small for {facts.name}"
 
